@@ -6,7 +6,7 @@ out as it has them. Codes are declared as 32-bit words, the unit in which kernel
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,32 @@ Blocks = NDArray[Any]
 Floats = NDArray[np.float32]
 
 
+class Groups(NamedTuple):
+    """Unpacked blocks. A weight is scale * (its code's level - zero) + offset.
+
+    The last axis runs over a block's codes, or over the equal groups that they fall into.
+    """
+
+    coding: str  # a key of LEVELS
+    codes: Blocks  # of one byte each
+    scales: Blocks
+    zeros: Blocks | None = None
+    offsets: Blocks | None = None
+
+    def values(self) -> Floats:
+        levels = LEVELS[self.coding][self.codes.view(np.uint8)].reshape(*self.scales.shape, -1)
+        if self.zeros is not None:
+            levels -= self.zeros[..., None]
+        levels *= self.scales[..., None]
+        return levels if self.offsets is None else levels + self.offsets[..., None]
+
+
 @dataclass(frozen=True, eq=False)
 class Format:
     name: str
     block: np.dtype[Any]
     block_columns: int
-    unpack: Callable[[Blocks], Blocks]
+    unpack: Callable[[Blocks], Blocks | Groups]
 
     @property
     def is_quantised(self) -> bool:
@@ -35,7 +55,9 @@ class Format:
 
     def decode(self, blocks: Blocks) -> Floats:
         """The exact values of some rows."""
-        return self.unpack(blocks).astype(np.float32, copy=False).reshape(len(blocks), -1)
+        unpacked = self.unpack(blocks)
+        values = unpacked.values() if isinstance(unpacked, Groups) else unpacked
+        return values.astype(np.float32, copy=False).reshape(len(blocks), -1)
 
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -47,6 +69,13 @@ E8M0 = np.exp2(np.arange(256).clip(max=254) - 127).astype(np.float32)
 _NON_LINEAR = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.int8
 )
+LEVELS = {
+    "uint4": np.arange(16, dtype=np.float32),
+    "int4": np.arange(-8, 8, dtype=np.float32),
+    "e2m1": E2M1,
+    "int8": np.arange(256, dtype=np.uint8).view(np.int8).astype(np.float32),
+    "e4m3": E4M3,
+}
 
 
 def join_nibbles(codes: Blocks) -> Blocks:
@@ -72,12 +101,13 @@ def _crumbs(values: Blocks, bits: int) -> Blocks:
     return pieces.view(np.int8)
 
 
+def _each(blocks: Blocks, field: str = "scale") -> Blocks:
+    """A field that a block has one of, as that of its only group."""
+    return blocks[field][..., None]
+
+
 def _float(blocks: Blocks, field: str = "scale") -> Floats:
-    return blocks[field].astype(np.float32)[..., None]
-
-
-def _spread(per_span: Blocks, columns: int) -> Blocks:
-    return np.repeat(per_span, columns, axis=-1)
+    return _each(blocks, field).astype(np.float32)
 
 
 def _five_bits(blocks: Blocks) -> Blocks:
@@ -85,43 +115,40 @@ def _five_bits(blocks: Blocks) -> Blocks:
     return np.asarray(_nibbles(blocks) | fifth << 4)
 
 
-def _six_bit_scaled(blocks: Blocks, codes: Blocks) -> Blocks:
+def _six_bit_scaled(blocks: Blocks, coding: str, codes: Blocks) -> Groups:
     packed = _bytes(blocks, "factors", 3, 4)
     own, shared = packed[..., :2, :], packed[..., 2, :]
     later = np.stack([shared & 15, shared >> 4], axis=-2) | own >> 6 << 4
-    factors = _spread(np.concatenate([own & 63, later], axis=-1), 32)
-    scales, depths = (
-        _float(blocks) * factors[..., 0, :],
-        _float(blocks, "depth") * factors[..., 1, :],
-    )
-    return np.asarray(scales * codes - depths)
+    factors = np.concatenate([own & 63, later], axis=-1)
+    depths = _float(blocks, "depth") * factors[..., 1, :]
+    return Groups(coding, codes, _float(blocks) * factors[..., 0, :], offsets=-depths)
 
 
-def _unpack_q5_k(blocks: Blocks) -> Blocks:
+def _unpack_q5_k(blocks: Blocks) -> Groups:
     fifth = _crumbs(_bytes(blocks, "high"), 1).swapaxes(-1, -2).reshape(*blocks.shape, 256)
-    return _six_bit_scaled(blocks, _nibbles(blocks, 32) | fifth << 4)
+    return _six_bit_scaled(blocks, "int8", _nibbles(blocks, 32) | fifth << 4)
 
 
-def _unpack_q6_k(blocks: Blocks) -> Blocks:
+def _unpack_q6_k(blocks: Blocks) -> Groups:
     high = _crumbs(_bytes(blocks, "high", 2, 32), 2).swapaxes(-1, -2).reshape(*blocks.shape, 256)
     codes = _nibbles(blocks, 64, "low") | high << 4
-    return np.asarray(_spread(_float(blocks) * blocks["factors"], 16) * (codes - 32))
+    return Groups("int8", codes - 32, _float(blocks) * blocks["factors"])
 
 
-def _unpack_iq4_xs(blocks: Blocks) -> Blocks:
+def _unpack_iq4_xs(blocks: Blocks) -> Groups:
     high = _crumbs(blocks["high"], 2).reshape(*blocks.shape, 8)
     factors = (_nibbles(blocks, 1, "low") | high << 4) - 32
-    return np.asarray(_spread(_float(blocks) * factors, 32) * _NON_LINEAR[_nibbles(blocks)])
+    return Groups("int8", _NON_LINEAR[_nibbles(blocks)], _float(blocks) * factors)
 
 
-def _format(name: str, columns: int, unpack: Callable[[Blocks], Blocks], **fields: str) -> Format:
+def _format(name: str, columns: int, unpack: Callable[[Blocks], Groups], **fields: str) -> Format:
     return Format(name, np.dtype(list(fields.items())), columns, unpack)
 
 
 def _affine(bits: int, columns: int) -> Format:
-    def unpack(blocks: Blocks) -> Blocks:
-        codes = _nibbles(blocks) if bits == 4 else _bytes(blocks, "codes").view(np.int8)
-        return _float(blocks) * (codes - _float(blocks, "zero"))
+    def unpack(blocks: Blocks) -> Groups:
+        coded = ("uint4", _nibbles(blocks)) if bits == 4 else ("int8", _bytes(blocks, "codes"))
+        return Groups(*coded, _each(blocks), zeros=_each(blocks, "zero"))
 
     words = f"{columns * bits // 32}u4"
     return _format(f"INT{bits}_{columns}", columns, unpack, scale="f4", zero="i1", codes=words)
@@ -131,25 +158,27 @@ F32 = Format("F32", np.dtype("<f4"), 1, np.asarray)
 F16 = Format("F16", np.dtype("<f2"), 1, np.asarray)
 BF16 = Format("BF16", np.dtype("<u2"), 1, lambda bits: (bits.astype("<u4") << 16).view("<f4"))
 Q8_0 = _format(
-    "Q8_0", 32, lambda b: _float(b) * _bytes(b, "codes").view(np.int8), scale="f2", codes="8u4"
+    "Q8_0", 32, lambda b: Groups("int8", _bytes(b, "codes"), _each(b)), scale="f2", codes="8u4"
 )
-Q4_0 = _format("Q4_0", 32, lambda b: _float(b) * (_nibbles(b) - 8), scale="f2", codes="4u4")
+Q4_0 = _format("Q4_0", 32, lambda b: Groups("int4", _nibbles(b), _each(b)), scale="f2", codes="4u4")
 MXFP4 = _format(
     "MXFP4",
     32,
-    lambda b: E8M0[b["exponent"]][..., None] * E2M1[_nibbles(b)],
+    lambda b: Groups("e2m1", _nibbles(b), E8M0[_each(b, "exponent")]),
     exponent="u1",
     codes="4u4",
 )
 NVFP4 = _format(
     "NVFP4",
     128,
-    lambda b: _spread(_float(b) * E4M3[b["factors"]], 16) * E2M1[_nibbles(b)],
+    lambda b: Groups("e2m1", _nibbles(b), _each(b) * E4M3[b["factors"]]),
     scale="f4",
     factors="8u1",
     codes="16u4",
 )
-FP8 = _format("FP8", 128, lambda b: _float(b) * E4M3[b["values"]], scale="f4", values="128u1")
+FP8 = _format(
+    "FP8", 128, lambda b: Groups("e4m3", b["values"], _each(b)), scale="f4", values="128u1"
+)
 
 _SUPER_BLOCK = {"scale": "f2", "depth": "f2", "factors": "3u4"}
 GGUF_FORMATS = {
@@ -159,7 +188,7 @@ GGUF_FORMATS = {
         _format(
             "Q4_1",
             32,
-            lambda b: _float(b) * _nibbles(b) + _float(b, "minimum"),
+            lambda b: Groups("uint4", _nibbles(b), _each(b), offsets=_each(b, "minimum")),
             scale="f2",
             minimum="f2",
             codes="4u4",
@@ -167,7 +196,7 @@ GGUF_FORMATS = {
         _format(
             "Q5_0",
             32,
-            lambda b: _float(b) * (_five_bits(b) - 16),
+            lambda b: Groups("int8", _five_bits(b) - 16, _each(b)),
             scale="f2",
             fifth="u4",
             codes="4u4",
@@ -175,19 +204,27 @@ GGUF_FORMATS = {
         _format(
             "Q5_1",
             32,
-            lambda b: _float(b) * _five_bits(b) + _float(b, "minimum"),
+            lambda b: Groups("int8", _five_bits(b), _each(b), offsets=_each(b, "minimum")),
             scale="f2",
             minimum="f2",
             fifth="u4",
             codes="4u4",
         ),
         _format(
-            "Q4_K", 256, lambda b: _six_bit_scaled(b, _nibbles(b, 32)), **_SUPER_BLOCK, codes="32u4"
+            "Q4_K",
+            256,
+            lambda b: _six_bit_scaled(b, "uint4", _nibbles(b, 32)),
+            **_SUPER_BLOCK,
+            codes="32u4",
         ),
         _format("Q5_K", 256, _unpack_q5_k, **_SUPER_BLOCK, high="8u4", codes="32u4"),
         _format("Q6_K", 256, _unpack_q6_k, low="32u4", high="16u4", factors="16i1", scale="f2"),
         _format(
-            "IQ4_NL", 32, lambda b: _float(b) * _NON_LINEAR[_nibbles(b)], scale="f2", codes="4u4"
+            "IQ4_NL",
+            32,
+            lambda b: Groups("int8", _NON_LINEAR[_nibbles(b)], _each(b)),
+            scale="f2",
+            codes="4u4",
         ),
         _format("IQ4_XS", 256, _unpack_iq4_xs, scale="f2", high="2u1", low="4u1", codes="32u4"),
     )
