@@ -1,9 +1,12 @@
+from importlib.util import find_spec
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from plancha.engine.options import EngineOptions
 from plancha.lab.kv_compare import calibrate
 from plancha.text.generator import Generator
+from tests.support import environment  # noqa: F401
 from tests.support.models import SMALL, download, random_tokens, write_model
 
 settings.register_profile(
@@ -14,6 +17,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+if find_spec("triton"):  # which only Linux has
+    from tests.support import interpreter
+
+    interpreter.mend()
 
 
 @pytest.fixture(scope="session", autouse=True)

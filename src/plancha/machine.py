@@ -43,6 +43,12 @@ def processor_name(root: Path = ROOT) -> str:
     return " ".join(dict.fromkeys(fields)) or platform.processor() or platform.machine()
 
 
+def may_have_gpu(root: Path = ROOT) -> bool:
+    """A quick look for NVIDIA's driver or Apple's chips, as importing PyTorch takes seconds."""
+    is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return is_apple or any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg"))
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, under either version."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -9,8 +9,9 @@ import pytest
 from plancha.backends.ops import Linear
 from plancha.weights.formats import FORMATS
 from plancha.weights.tensor import Tensor
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native
+from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.gguf_files import Type, random_blocks
+from tests.support.logits import all_logits
 
 ROWS = 77  # two panels and part of a third
 

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from plancha import _native
+from plancha.backends import kv_layout
 from plancha.backends.batch import Batch, Chunk, Draw, Sampling
 from plancha.weights.tensor import Tensor
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native, open_model, reference
+from tests.support.backends import INSTRUCTION_SETS, native
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import mean_kl, random_tokens, write_model
 
 SHAPES = {
@@ -81,3 +84,7 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
 def test_a_bad_batch_is_an_error_not_a_crash(tiny_model, batch, complaint):
     with pytest.raises(ValueError, match=complaint):
         native(open_model(tiny_model)).run(batch)
+
+
+def test_the_kernels_are_built_for_the_layouts_constants():
+    assert (_native.PAGE_TOKENS, _native.CENTROIDS) == (kv_layout.PAGE_TOKENS, kv_layout.CENTROIDS)

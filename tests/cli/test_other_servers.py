@@ -37,7 +37,11 @@ def parsed(line):
             "--model m --max-model-len -1 --no-enable-prefix-caching",
             {"enable_prefix_caching": False},
         ),
-        ("--enforce-eager m --port 9", {"port": 9}),
+        ("--enforce-eager m --port 9", {"port": 9, "enforce_eager": True}),
+        (
+            "m --disable-cuda-graph --device CUDA --kv-offloading-size 1.5",
+            {"enforce_eager": True, "device": "cuda", "kv_host_bytes": 3 << 29},
+        ),
         ("--dtype auto m --quantization awq", {"quantization": None}),
         (
             "m --speculative-config.method ngram --num-speculative-tokens 3",

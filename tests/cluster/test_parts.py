@@ -12,8 +12,9 @@ from plancha.cluster.mesh import Mesh
 from plancha.engine.pipelined import PipelinedEngine
 from tests.engine.test_invariance import params, prompts
 from tests.support.architectures import ARCHITECTURES, write_architecture
-from tests.support.backends import all_logits, native, open_model
+from tests.support.backends import native
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens, write_model
 from tests.support.parts import LocalCluster
 

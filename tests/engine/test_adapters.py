@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from plancha import LLM, LoRARequest, ModelError, SamplingParams
 from tests.support.adapters import write_adapter
 from tests.support.architectures import write_architecture
-from tests.support.backends import INSTRUCTION_SETS, open_model
+from tests.support.backends import INSTRUCTION_SETS
 from tests.support.gguf_files import write_gguf
 from tests.support.invariance import WatchedEngine
+from tests.support.logits import open_model
 from tests.support.models import edited_copy, random_tokens, write_model
 from tests.support.parity import assert_matches_transformers
 

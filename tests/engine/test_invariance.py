@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, SamplingParams
-from tests.support.backends import INSTRUCTION_SETS, open_model
+from tests.support.backends import INSTRUCTION_SETS
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.logits import open_model
 from tests.support.models import random_tokens
 
 # Prompts share a stem for a length near the edge of a page or of an attention segment.

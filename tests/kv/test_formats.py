@@ -9,8 +9,9 @@ import pytest
 from plancha.backends.cpu.trace import Trace
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.lab.kv_compare import METHODS
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native, open_model
+from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.kv_statement import Layers, codes, hadamard
+from tests.support.logits import all_logits, open_model
 
 NAMES = [name for name in METHODS if name in KV_FORMATS]
 # Queries and weights are rounded to 15 bits. Codes of 8 bits alone err by thirty times as much.

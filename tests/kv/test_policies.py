@@ -9,9 +9,10 @@ from plancha import SamplingParams
 from plancha.backends.batch import Batch, Chunk, Draw
 from plancha.backends.kv_layout import KvLayout
 from plancha.kv.retention import Retention, retention_for
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native, open_model
+from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
 from tests.support.kv_statement import Layers
+from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens
 
 MODEL = Layers.random(32, tokens=640)

@@ -11,8 +11,8 @@ from plancha import LLM, ModelError, SamplingParams
 from plancha.backends.kv_layout import KV_POLICIES
 from plancha.lab.kv_compare import METHODS, method_options
 from tests.engine.test_invariance import params, prompts
-from tests.support.backends import open_model
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.logits import open_model
 from tests.support.models import random_tokens, write_model
 
 PAIRS = ["int4+prefix-sliding", "int4-kmeans+h2o", "int4-mean+infinigen"]

@@ -15,7 +15,8 @@ from plancha.lab.endpoint import Endpoint
 from plancha.lab.proposers import ModelProposer, SearchProposer
 from plancha.text.generator import Generator
 from tests.support.architectures import write_architecture
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native, open_model
+from tests.support.backends import INSTRUCTION_SETS, native
+from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens
 from tests.support.servers import serving
 

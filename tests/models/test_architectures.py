@@ -5,8 +5,9 @@ import pytest
 
 from plancha import LLM, RequestError, SamplingParams
 from tests.support.architectures import ARCHITECTURES, write_architecture
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native, open_model, reference
+from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import edited_copy, load_transformers, random_tokens
 from tests.support.parity import assert_matches_transformers
 

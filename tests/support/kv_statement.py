@@ -9,7 +9,7 @@ from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.ops import AttentionState, Linear
 from plancha.engine.statistics import Statistics
 from plancha.weights.tensor import Tensor
-from tests.support.backends import INSTRUCTION_SETS, all_logits, native
+from tests.support.logits import all_logits
 
 LAYERS = 3  # InfiniGen's first two fetch everything
 
@@ -186,12 +186,13 @@ class Layers:
         policy="full",
         retention=None,
         calibration=None,
-        instruction_set=INSTRUCTION_SETS[0],
+        instruction_set=None,
         chunk=256,
     ):
-        backend = native(
-            self, instruction_set, layout=KvLayout(KV_FORMATS[name], policy, calibration)
-        )
+        from tests.support.backends import INSTRUCTION_SETS, native  # the rest needs no build
+
+        layout = KvLayout(KV_FORMATS[name], policy, calibration)
+        backend = native(self, instruction_set or INSTRUCTION_SETS[0], layout=layout)
         logits = all_logits(backend, list(range(len(self.keys))), chunk, retention)
         return logits[:, : self.queries[0].size].reshape(self.queries.shape)
 

@@ -84,17 +84,18 @@ def write_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB
     return folder
 
 
-def load_transformers(folder):
+def load_transformers(folder, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=dtype, attn_implementation="eager"
     ).eval()
 
 
 def transformers_logprobs(model, tokens, last=0):
     """The log-probabilities that follow each token, or each of the last few."""
     with torch.no_grad():
-        logits = model(torch.tensor([tokens]), logits_to_keep=last, use_cache=False).logits[0]
-    return logits.log_softmax(-1).numpy()
+        ids = torch.tensor([tokens], device=model.device)
+        logits = model(ids, logits_to_keep=last, use_cache=False).logits[0]
+    return logits.log_softmax(-1).cpu().numpy()
 
 
 def edited_copy(model, folder, filename="config.json", **changes):

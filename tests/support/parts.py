@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from plancha.cluster.part import Part
-from plancha.engine.loader import kv_layout
 from plancha.engine.options import EngineOptions
 from tests.support.backends import INSTRUCTION_SETS
 
@@ -17,7 +16,7 @@ class LocalCluster:
     def __init__(self, model, pages, **options):
         self.options, self.pages = EngineOptions(**options), pages
         stages, ranks = self.options.pipeline_parallel_size, self.options.tensor_parallel_size
-        layout, token = kv_layout(self.options), os.urandom(32)
+        layout, token = self.options.kv_layout(), os.urandom(32)
         self.stages = [
             [Part(model, self.options, layout, (stage, rank), "127.0.0.1") for rank in range(ranks)]
             for stage in range(stages)

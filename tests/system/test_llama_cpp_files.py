@@ -22,7 +22,8 @@ from plancha.weights.checkpoint import open_checkpoint
 from plancha.weights.gguf_file import read_gguf
 from tests.support.agents import FUNCTION, QUESTION
 from tests.support.architectures import ARCHITECTURES, write_architecture
-from tests.support.backends import all_logits, native, open_model, reference
+from tests.support.backends import native
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import load_transformers, mean_kl, random_tokens
 from tests.support.parity import assert_matches_transformers
 from tests.support.texts import AWKWARD, PROSE

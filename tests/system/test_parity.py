@@ -1,13 +1,18 @@
 """Real weights, against transformers in float32 and against the reference back end."""
 
+from types import SimpleNamespace
+
+import openai
 import pytest
 import transformers
 
 from plancha import LLM, SamplingParams
-from tests.support.backends import all_logits, native, open_model, reference
+from tests.support.backends import native
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import MEDIUM, SMALL, download, edited_copy, load_transformers, mean_kl
 from tests.support.parity import assert_matches_transformers
+from tests.support.servers import launched
 from tests.support.texts import AWKWARD, PROSE, QUESTIONS
 
 
@@ -40,6 +45,44 @@ def test_other_real_models_match_transformers(name):
         llm.generate(AWKWARD[3])[0].prompt_token_ids
         == transformers.AutoTokenizer.from_pretrained(name)(AWKWARD[3])["input_ids"]
     )
+
+
+class Served:
+    """A server, as much like `LLM` as the parity check needs."""
+
+    def __init__(self, url):
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
+
+    def generate(self, prompts, params):
+        reply = self.client.completions.create(
+            model=SMALL,
+            prompt=prompts,
+            temperature=params.temperature,
+            max_tokens=params.max_tokens,
+            logprobs=params.logprobs,
+            extra_body={"ignore_eos": params.ignore_eos, "return_tokens_as_token_ids": True},
+        )
+        for prompt, choice in zip(prompts, reply.choices, strict=True):
+            scores = [
+                {self.id_of(token): SimpleNamespace(logprob=top[token]) for token in top}
+                for top in choice.logprobs.top_logprobs
+            ]
+            tokens = list(map(self.id_of, choice.logprobs.tokens))
+            outputs = [SimpleNamespace(token_ids=tokens, logprobs=scores)]
+            yield SimpleNamespace(prompt_token_ids=prompt, outputs=outputs)
+
+    @staticmethod
+    def id_of(token):
+        return int(token.removeprefix("token_id:"))
+
+
+def test_the_torch_back_ends_server_matches_transformers(small_model):
+    flags = "--backend", "torch", "--device", "cpu", "--dtype", "float32"
+    with launched(SMALL, *flags) as (url, _, log):
+        assert "plain PyTorch in float32 on cpu" in log and "not yet run on hardware" in log
+        prompts, theirs = varied_prompts(small_model), load_transformers(small_model)
+        gap, differing = assert_matches_transformers(Served(url), theirs, prompts, 32)
+    print(f"torch: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ")
 
 
 def test_the_check_fails_for_a_planted_rope_base(small_model, tmp_path):

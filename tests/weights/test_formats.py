@@ -7,8 +7,8 @@ from plancha import ModelError
 from plancha.weights.formats import FORMATS, GGUF_FORMATS
 from plancha.weights.quantize import quantize
 from plancha.weights.tensor import Tensor
-from tests.support.backends import open_model
 from tests.support.gguf_files import Type, random_blocks
+from tests.support.logits import open_model
 
 
 @pytest.mark.parametrize("name", [name for name in GGUF_FORMATS if FORMATS[name].is_quantised])

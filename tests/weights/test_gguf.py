@@ -6,8 +6,9 @@ from plancha import LLM, ModelError, SamplingParams
 from plancha.weights.checkpoint import open_checkpoint
 from plancha.weights.tensor import Tensor
 from tests.models.test_llama import LLAMA3
-from tests.support.backends import all_logits, native, open_model, reference
+from tests.support.backends import native
 from tests.support.gguf_files import Type, random_blocks, write_gguf
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import mean_kl, random_tokens, write_model
 
 CONVERSATION = [{"role": "user", "content": "héllo"}]

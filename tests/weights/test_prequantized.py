@@ -14,7 +14,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from plancha import ModelError
 from plancha.weights.checkpoint import open_checkpoint
 from tests.support.architectures import write_architecture
-from tests.support.backends import all_logits, native, open_model, reference
+from tests.support.backends import native
+from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import edited_copy, mean_kl, random_tokens, write_model
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])

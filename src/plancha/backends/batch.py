@@ -116,5 +116,22 @@ class Backend(Protocol):
 
     def run(self, batch: Batch) -> list[Drawn]: ...
 
+
+class Tapped(Protocol):
     def tapped(self, rows: int) -> list[Floats]:
-        """If it has taps: the last step's queries, keys and values, as [layer, row, head, dim]."""
+        """The last step's queries, keys and values, as [layer, row, head, dim]."""
+
+
+class LocalBackend(Backend, Protocol):
+    """One that has whole pages in this process, so that they can go to other tiers."""
+
+    @property
+    def page_bytes(self) -> int: ...
+
+    def page(self, index: int) -> memoryview:
+        """Any thread may call this."""
+
+    def write_page(self, index: int, content: bytes | memoryview) -> None: ...
+
+    def identity(self) -> bytes:
+        """A hash of all that a page's bytes depend on, other than its tokens and adapter."""

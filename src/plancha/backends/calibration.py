@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from plancha._native import CENTROIDS
+from plancha.backends.kv_layout import CENTROIDS
 from plancha.errors import ModelError, first_line
 from plancha.weights.formats import Floats
 from plancha.weights.safetensors_file import read_safetensors, safetensors_bytes
@@ -13,6 +13,7 @@ from plancha.weights.safetensors_file import read_safetensors, safetensors_bytes
 FORMAT_VERSION = 1
 
 _MAX_HADAMARD_ORDER = 128
+_MISFIT = "the calibration is for a model with other layers or heads"
 
 
 def hadamard_order(head_dim: int) -> int:
@@ -45,6 +46,14 @@ class Calibration:
             each[:, heads] for each in (self.mean_keys, self.centroids, self.skews)
         )
         return Calibration(mean_keys, centroids, self.bases, skews)
+
+    def check_layer(self, layer: int, heads: int, dim: int) -> None:
+        if layer >= len(self.mean_keys) or self.mean_keys.shape[1:] != (heads, dim):
+            raise ModelError(_MISFIT)
+
+    def check_layer_count(self, layers: int) -> None:
+        if layers != len(self.mean_keys):
+            raise ModelError(_MISFIT)
 
     def to_bytes(self) -> bytes:
         return safetensors_bytes({"version": np.array([FORMAT_VERSION], np.float32)} | vars(self))

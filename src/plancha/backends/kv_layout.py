@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from plancha.backends.calibration import Calibration
 
+# The native kernels are built for these.
+PAGE_TOKENS = 32
+CENTROIDS = 16
+
 
 class KvFormat(NamedTuple):
     kernel: str
     is_rotated: bool = False  # by a Hadamard matrix, which spreads a head's few large dimensions
     calibration: Literal["mean", "centroids", "basis"] | None = None
+    is_float16: bool = False  # even beside activations of another type
 
 
 KV_FORMATS = {
     "auto": KvFormat("F16"),
-    "float16": KvFormat("F16"),
+    "float16": KvFormat("F16", is_float16=True),
     "fp8": KvFormat("FP8"),
     "fp8_e4m3": KvFormat("FP8"),
     "int8": KvFormat("INT8", is_rotated=True),

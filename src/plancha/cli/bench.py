@@ -11,6 +11,7 @@ import click
 
 from plancha.cli.model_options import load_generator, model_options
 from plancha.cli.outputs import output_file, plot_file
+from plancha.engine.options import STEP_TOKENS
 from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 from plancha.progress import progress
@@ -172,7 +173,7 @@ def profile(
     from plancha.lab.report import print_table
 
     for name in ("max_num_seqs", "max_num_batched_tokens"):
-        options[name] = max(options[name], *streams)
+        options[name] = max(options[name] or STEP_TOKENS, *streams)
     generator = load_generator(**options)
     ceilings = cast(CpuBackend, generator.engine.backend).ceilings()
     click.echo(

@@ -70,8 +70,7 @@ _PARAMETERS = [
     click.option(
         "--max-num-batched-tokens",
         type=size,
-        default=EngineOptions.max_num_batched_tokens,
-        help="Tokens computed in one step.",
+        help="Tokens computed in one step. By default 256, or 2048 on CUDA.",
     ),
     click.option(
         "--kv-cache-memory-bytes",
@@ -82,7 +81,7 @@ _PARAMETERS = [
         "--gpu-memory-utilization",
         type=float,
         metavar="SHARE",
-        help="Or the share of available RAM for the weights and the KV cache together.",
+        help="Or the share of available RAM, or of a GPU's memory, for the weights and the cache.",
     ),
     click.option(
         "--enable-prefix-caching/--no-enable-prefix-caching",
@@ -155,6 +154,7 @@ def load_generator(
             chat_template = read_text(user_path(chat_template))
         except OSError as error:
             raise ModelError(f"cannot read the chat template: {error}") from error
+    options.setdefault("backend", "cpu")
     generator = Generator.load(model, EngineOptions(**options))
     if chat_template:
         generator.use_template(chat_template)

@@ -22,6 +22,7 @@ RENAMED = {
     "chunked-prefill-size": "max-num-batched-tokens",
     "context-length": "max-model-len",
     "cors-allow-origin": "allowed-origins",
+    "disable-cuda-graph": "enforce-eager",
     "disable-radix-cache": "no-enable-prefix-caching",
     "fastapi-root-path": "root-path",
     "graceful-termination-timeout": "shutdown-timeout",
@@ -74,7 +75,6 @@ RENAMED = {
 # These change nothing here, so each gets a warning.
 IDLE_SWITCHES = (
     "async-scheduling",
-    "disable-cuda-graph",
     "disable-frontend-multiprocessing",
     "disable-custom-all-reduce",
     "disable-log-requests",
@@ -88,7 +88,6 @@ IDLE_SWITCHES = (
     "enable-prompt-tokens-details",
     "enable-reasoning",
     "enable-server-load-tracking",
-    "enforce-eager",
     "log-stats",
     "trust-remote-code",
 )
@@ -100,7 +99,6 @@ IDLE_SETTINGS = (
     "cuda-graphs",
     "cuda-memory-fraction",
     "distributed-executor-backend",
-    "dtype",
     "grammar-backend",
     "guided-decoding-backend",
     "kv-transfer-config",
@@ -117,8 +115,8 @@ IDLE_SETTINGS = (
 # These are accepted with a value that describes what Plancha does anyway, and refused otherwise.
 FIXED_SETTINGS = {
     "data-parallel-size": ["1"],
-    "device": ["cpu", "auto"],
     "dp-size": ["1"],
+    "kv-offloading-backend": ["native"],
     "load-format": ["auto", "safetensors", "gguf"],
     "logprobs-mode": ["raw_logprobs"],
     "max-logprobs": [str(count) for count in range(21)],
@@ -242,6 +240,8 @@ def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
                 "use --max-model-len or --kv-cache-memory-bytes"
             )
         name = "max-model-len"
+    if name == "kv-offloading-size" and words:
+        return ["--kv-host-bytes", f"{words[0]}G", *words[1:]]
     if name == "is-embedding":
         return ["--runner", "pooling", *words]
     if name == "lora-adapters":

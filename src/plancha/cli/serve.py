@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from plancha.cli.backend_options import backend_options
 from plancha.cli.fleet_options import fleet_options
 from plancha.cli.listening import bind, check_certificate
 from plancha.cli.model_options import json_object, load_generator, model_options
@@ -85,6 +86,7 @@ _FLUSH_SECONDS = 2
 @click.option("--uvicorn-log-level", default="warning", type=_LOG_LEVELS)
 @server_options
 @fleet_options
+@backend_options
 @model_options
 def serve(
     model: str,

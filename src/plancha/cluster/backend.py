@@ -8,11 +8,10 @@ from typing import Any
 
 import ray
 
-from plancha._native import PAGE_TOKENS
 from plancha.backends.batch import Batch, Drawn, LowRank
+from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.ops import Linear
 from plancha.errors import ModelError, PlanchaError, first_line
-from plancha.weights.formats import Floats
 
 _PING_SECONDS = 0.5
 
@@ -54,9 +53,6 @@ class ClusterBackend:
             outputs = [each.run.remote(own, x) for each, x in zip(stage, outputs, strict=True)]
             started = outputs + started
         return partial(_first, started)
-
-    def tapped(self, rows: int) -> list[Floats]:
-        raise ModelError("a model that is split over workers has no taps")
 
     def failure(self) -> str | None:
         """Whether a worker was lost, even while nothing ran. Ask often: it never waits."""

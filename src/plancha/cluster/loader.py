@@ -11,8 +11,9 @@ from plancha.backends.ops import Model
 from plancha.cluster import runtime
 from plancha.cluster.mesh import TOKEN_BYTES
 from plancha.cluster.shards import Shard
+from plancha.engine.cpu_loader import choose_instruction_set, warn_of_gpu_options
 from plancha.engine.engine import Engine
-from plancha.engine.loader import choose_instruction_set, kv_layout, open_events
+from plancha.engine.loader import open_events
 from plancha.engine.options import EngineOptions
 from plancha.engine.pipelined import PipelinedEngine
 from plancha.engine.sizing import Needs, Room, size_pool
@@ -30,12 +31,13 @@ def start_cluster_engine(
     name: str, model: Model, end_tokens: set[int], options: EngineOptions
 ) -> Engine:
     stages, ranks = options.pipeline_parallel_size, options.tensor_parallel_size
-    whole, events = Trace(model, layout := kv_layout(options)), open_events(options)
+    whole, events = Trace(model, layout := options.kv_layout()), open_events(options)
     if stages > (layers := len(whole.states)):
         raise ModelError(f"pipeline_parallel_size is {stages}, but there are {layers} layers")
     if ranks > 1:  # refused here, before Ray takes its time to start
         Trace(Shard(model, whole, 0, ranks, lambda *_: None))
 
+    warn_of_gpu_options(options)
     logger.info("Starting %d workers on Ray", stages * ranks)
     runtime.connect(options.ray_address)
     import ray

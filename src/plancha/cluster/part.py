@@ -41,7 +41,7 @@ class Part:
             self.trace.narrow(self.trace.ops[:-1])  # only the first rank samples
             self.trace.vocab_size = whole.vocab_size
         keep_layers(self.trace, layers, self._receive, self._send)
-        self._max_tokens = options.max_num_batched_tokens
+        self._max_tokens = options.step_tokens
         self._is_last = layers.stop == len(whole.states)
 
     def load(self, pages: int, threads: int, instruction_set: str) -> None:

@@ -5,9 +5,9 @@ import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
-from plancha.backends.batch import Backend, Batch, Chunk, Draw, Drawn, Sampling
+from plancha.backends.batch import Backend, Batch, Chunk, Draw, Drawn, Sampling, Tapped
 from plancha.engine.adapters import Adapter, AdapterCache
 from plancha.engine.options import EngineOptions
 from plancha.engine.ordering import ByLag, ByPriority, Ordering
@@ -64,9 +64,9 @@ class Engine:
             "slo": ByLag(options.ttft_target, options.tbt_target),
         }
         self._ordering = orderings.get(options.scheduling_policy)
-        self.max_step_tokens = options.max_num_batched_tokens
+        self.max_step_tokens = options.step_tokens
         self.step_tokens = 0  # that the last step computed
-        self._pacer = Pacer(options.max_num_batched_tokens)
+        self._pacer = Pacer(options.step_tokens)
         self._seeds = random.Random(options.seed)
 
     @property
@@ -182,7 +182,7 @@ class Engine:
         seconds = time.monotonic() - started
         self._pacer.observe(self.step_tokens, seconds)
         if self.statistics and self.step_tokens and self.statistics.tokens < MAX_TOKENS:
-            self.statistics.observe(*self.backend.tapped(self.step_tokens))
+            self.statistics.observe(*cast(Tapped, self.backend).tapped(self.step_tokens))
 
         events = []
         for (request, position, premise), drawn in zip(askers, results, strict=True):

@@ -1,25 +1,26 @@
-"""Fitting a model to this machine and starting an engine on it."""
+"""Choosing a back end for a model, and starting an engine on it."""
 
 import logging
+import os
+import re
 import socket
+import sys
+from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from plancha import machine
-from plancha._native import instruction_sets
-from plancha.backends.calibration import Calibration
-from plancha.backends.cpu.backend import CpuBackend
-from plancha.backends.cpu.trace import Trace
-from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from plancha.backends.batch import LocalBackend
 from plancha.backends.ops import Model
 from plancha.engine.engine import Engine
 from plancha.engine.options import EngineOptions
-from plancha.engine.sizing import Needs, Room, size_pool
 from plancha.engine.tiers import Tiers
-from plancha.errors import ModelError, brief
+from plancha.errors import ModelError, first_line
 from plancha.files import user_path
 from plancha.kv.disk import DiskStore, private_folder
+from plancha.kv.host import HostStore
 from plancha.kv.peer_protocol import Address
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
@@ -27,11 +28,15 @@ from plancha.models import build_model
 from plancha.models.rope import with_overrides
 from plancha.progress import format_bytes
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
+from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
+    from plancha.backends.torch.backend import TorchBackend
     from plancha.kv.events import KvEvents
 
 logger = logging.getLogger(__name__)
+
+_LEAST_TORCH = (2, 11)
 
 
 def open_network(model: str, options: EngineOptions) -> tuple[Checkpoint, Model]:
@@ -44,64 +49,41 @@ def open_network(model: str, options: EngineOptions) -> tuple[Checkpoint, Model]
     return checkpoint, build_model(checkpoint, options.quantization, options.max_model_len)
 
 
-def kv_layout(options: EngineOptions) -> KvLayout:
-    calibration = (
-        Calibration.read(user_path(options.kv_calibration)) if options.kv_calibration else None
-    )
-    kv_format = KV_FORMATS[options.kv_cache_dtype]
-    return KvLayout(kv_format, options.kv_policy, calibration, is_tapped=options.kv_statistics)
-
-
 def start_engine(
-    model: Model, end_tokens: set[int], options: EngineOptions, partner: CpuBackend | None = None
+    model: Model,
+    end_tokens: set[int],
+    options: EngineOptions,
+    *,
+    config: Settings | None = None,
+    draft: Model | None = None,
+    partner: Any = None,
 ) -> Engine:
-    instruction_set = choose_instruction_set(options.instruction_set, instruction_sets())
-    threads = options.threads or machine.usable_threads()
-    trace = Trace(model, kv_layout(options))
+    """Room is left for a `draft` model, whose own start then has this back end as its `partner`."""
     folder = user_path(options.kv_disk_dir) if options.kv_disk_dir else None
     # These are tried before the long load.
     drafts = folder and private_folder(folder / "plancha-drafts")
     listener = listen(Address.parse(options.kv_peer_address)) if options.kv_peer_address else None
     events = open_events(options)
-    slow_bytes = trace.kv.slow_page.size
-    # A partner's cache is still untouched, so the system counts it as free.
-    room = Room(machine.available_memory(), partner.kv_bytes if partner else 0)
-    pages, max_model_len = size_pool(
-        model.max_positions, Needs(trace.weight_bytes, trace.page_bytes, slow_bytes), room, options
-    )
-    backend = CpuBackend(
-        trace,
-        pages=pages,
-        max_tokens=options.max_num_batched_tokens,
-        threads=threads,
-        instruction_set=instruction_set,
-        schedule=options.schedule,
-        partner=partner,
-        slow_folder=drafts if slow_bytes else None,
-    )
-    formats = ", ".join(sorted({matrix.format.name for matrix in trace.matrices}))
-    logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
-    logger.info(
-        "Memory: %s of weights (%s), and up to %s of KV cache (%d tokens); context: %d tokens",
-        format_bytes(trace.weight_bytes),
-        formats,
-        format_bytes(pages * trace.page_bytes),
-        pages * backend.page_tokens,
-        max_model_len,
-    )
+
+    backend: LocalBackend
+    if found := _load_on_torch(model, config or Settings("", {}), options, draft, partner):
+        backend, context, options = found
+    else:
+        from plancha.engine import cpu_loader
+
+        backend, context = cpu_loader.load(model, options, drafts, partner)
+        options = replace(options, backend="cpu")
     engine = Engine(
         backend,
         options,
         vocab_size=model.vocab_size,
-        max_model_len=max_model_len,
+        max_model_len=context,
         end_tokens=end_tokens,
         events=events,
     )
     if options.kv_policy == "h2o" and options.enable_prefix_caching:
         logger.info("Prefix caching is off, as h2o must see every prompt's own attention")
-    if slow_bytes:
-        logger.info("Slow tier: %s in %s, until exit", format_bytes(pages * slow_bytes), folder)
-    elif folder or options.has_peers:
+    if options.kv_policy != "infinigen" and (folder or options.has_peers or options.kv_host_bytes):
         engine.tier = _open_tiers(engine, backend, folder, listener)
     return engine
 
@@ -116,11 +98,53 @@ def open_events(options: EngineOptions) -> "KvEvents | None":
     return KvEvents(options.kv_events_config or {})
 
 
+def _load_on_torch(
+    model: Model, config: Settings, options: EngineOptions, draft: Model | None, partner: Any
+) -> "tuple[TorchBackend, int, EngineOptions] | None":
+    """None if the cpu back end should run it. Unasked, a GPU takes only what it can run."""
+    is_asked = options.backend == "torch" or options.device in ("cuda", "mps")
+    is_left_open = options.backend == options.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
+    if not (is_asked or (is_left_open and machine.may_have_gpu() and _has_extra())):
+        return None
+    try:
+        options = replace(options, backend="torch")
+        _import_torch()
+        from plancha.backends.torch.place import usable_devices
+        from plancha.engine import torch_loader
+
+        if not is_asked and usable_devices() == ["cpu"]:
+            raise ModelError("PyTorch cannot use it")
+        return torch_loader.load(model, config, options, draft, partner)
+    except ModelError as error:
+        if is_asked:
+            raise
+        logger.warning("Running on the CPU, and not on the GPU: %s", error)
+        return None
+
+
+def _has_extra() -> bool:
+    return bool(find_spec("torch") and (sys.platform == "darwin" or find_spec("triton")))
+
+
+def _import_torch() -> None:
+    remedy = "the torch back end needs an extra: pip install 'plancha[gpu]'"
+    try:
+        found = str(import_module("torch").__version__)
+    except (ImportError, OSError) as error:
+        raise ModelError(f"{remedy} ({first_line(error)})") from error
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _LEAST_TORCH:
+        raise ModelError(f"{remedy} (PyTorch {found} is too old)")
+
+
 def _open_tiers(
-    engine: Engine, backend: CpuBackend, folder: Path | None, listener: socket.socket | None
+    engine: Engine, backend: LocalBackend, folder: Path | None, listener: socket.socket | None
 ) -> Tiers:
-    options, identity = engine.options, backend.identity()
+    options, host = engine.options, None
+    # Hashing the weights takes seconds, and pages that stay in this process need no such name.
+    identity = backend.identity() if folder or options.has_peers else b""
     key, store, peers, address = options.kv_peer_key or "", None, None, None
+    if options.kv_host_bytes:
+        host = _open_host(cast("TorchBackend", backend), options.kv_host_bytes)
     if folder:
         store = DiskStore(folder, options.kv_disk_bytes, identity, backend.page_bytes)
         logger.info("Disk tier: up to %s in %s", format_bytes(options.kv_disk_bytes), folder)
@@ -129,12 +153,18 @@ def _open_tiers(
         logger.info("Pages for peers: %s", address)
     if names := list(map(Address.parse, options.kv_peers)):
         peers = Peers(names, key, identity, backend.page_tokens, backend.page_bytes)
-    return Tiers(engine.scheduler, backend.page, store, peers, address)
+    return Tiers(engine.scheduler, backend, store, peers, address, host)
 
 
-def choose_instruction_set(wanted: str | None, usable: list[str]) -> str:
-    if wanted and wanted not in usable:
-        raise ModelError(f"this CPU has no {brief(wanted)} kernels; it has {', '.join(usable)}")
-    if usable == ["portable"]:
-        logger.warning("There are no tuned kernels for this CPU; the portable ones are much slower")
-    return wanted or usable[0]
+def _open_host(backend: "TorchBackend", size: int) -> HostStore:
+    least, most = backend.page_bytes, machine.available_memory()
+    if not least <= size <= most:
+        raise ModelError(
+            f"kv_host_bytes must lie between a page's {format_bytes(least)} "
+            f"and the {format_bytes(most)} of memory that is available"
+        )
+    backend.cache.allocate_host(slots := size // backend.page_bytes)
+    logger.info("Host tier: %s (%d tokens)", format_bytes(size), slots * backend.page_tokens)
+    if slots <= backend.pages:
+        logger.warning("The host tier copies the pool, so it adds little unless it is the larger")
+    return HostStore(slots, backend.cache)

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
-from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES
+from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES, KvLayout
 from plancha.errors import ModelError, brief
+from plancha.files import user_path
 from plancha.kv.peer_protocol import MIN_KEY_LENGTH, Address
+
+BACKENDS = ("auto", "cpu", "torch")
+DEVICES = ("auto", "cpu", "cuda", "mps")
+STEP_TOKENS = 256
 
 _LIMITS = {
     "max_model_len": 1 << 30,
@@ -16,11 +21,14 @@ _LIMITS = {
     "kv_cache_memory_bytes": 1 << 50,
     "threads": 1024,
     "max_loras": 1 << 16,
+    "kv_host_bytes": 1 << 50,
     "kv_disk_bytes": 1 << 60,
     "pipeline_parallel_size": 256,
     "tensor_parallel_size": 64,
 }
 _CHOICES = {
+    "backend": BACKENDS,
+    "device": DEVICES,
     "runner": ("auto", "generate", "pooling"),
     "kv_cache_dtype": tuple(KV_FORMATS),
     "kv_policy": KV_POLICIES,
@@ -32,11 +40,15 @@ _CHOICES = {
 class EngineOptions:
     """None means to choose from the model and the machine."""
 
+    backend: str = "auto"
+    device: str = "auto"
+    dtype: object = "auto"  # a name, or one of PyTorch's types
+    enforce_eager: bool = False
     revision: str | None = None
     quantization: str | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float | None = None  # vLLM's name; on a CPU it applies to RAM
     enable_prefix_caching: bool = True
@@ -54,6 +66,7 @@ class EngineOptions:
     kv_statistics: bool = False
     kv_policy: str = "full"
     kv_budget: int | float | None = None  # tokens, or a share
+    kv_host_bytes: int | None = None
     kv_disk_dir: str | PathLike[str] | None = None
     kv_disk_bytes: int = 8 << 30
     scheduling_policy: str = "fcfs"
@@ -90,6 +103,11 @@ class EngineOptions:
         self._check_budget()
         self._check_combinations()
         self._check_fleet()
+        self._check_backend()
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or STEP_TOKENS
 
     @property
     def is_on_ray(self) -> bool:
@@ -107,6 +125,13 @@ class EngineOptions:
     @property
     def shares_pages(self) -> bool:
         return self.enable_prefix_caching and self.kv_policy != "h2o"
+
+    def kv_layout(self) -> KvLayout:
+        from plancha.backends.calibration import Calibration  # NumPy would slow `--help`
+
+        path, form = self.kv_calibration, KV_FORMATS[self.kv_cache_dtype]
+        calibration = Calibration.read(user_path(path)) if path else None
+        return KvLayout(form, self.kv_policy, calibration, is_tapped=self.kv_statistics)
 
     def _check_budget(self) -> None:
         if (budget := self.kv_budget) is None:
@@ -146,10 +171,11 @@ class EngineOptions:
             "kv_disk_dir needs prefix caching": (
                 self.kv_disk_dir and not (fetches or self.enable_prefix_caching)
             ),
+            "kv_host_bytes needs prefix caching": self.kv_host_bytes and not self.shares_pages,
             f"scheduling_policy slo cannot be used with {policy}": rotates
             and self.kv_policy != "full",
-            "scheduling_policy slo needs kv_disk_dir, where paused requests wait": (
-                rotates and not self.kv_disk_dir
+            "scheduling_policy slo needs kv_disk_dir or kv_host_bytes, for paused requests": (
+                rotates and not (self.kv_disk_dir or self.kv_host_bytes)
             ),
         }
         _refuse(faults)
@@ -161,6 +187,7 @@ class EngineOptions:
             Address.parse(address)
         whole_pages = {
             "kv_disk_dir": self.kv_disk_dir,
+            "kv_host_bytes": self.kv_host_bytes,
             "kv_statistics": self.kv_statistics,
             "KV peers": self.has_peers,
         }
@@ -187,6 +214,22 @@ class EngineOptions:
             for name, is_used in whole_pages.items()
         }
         _refuse(faults)
+
+    def _check_backend(self) -> None:
+        if self.backend == "cpu" and self.device in ("cuda", "mps"):
+            raise ModelError(f"device {self.device} needs the torch back end")
+        lacking = {
+            f"kv_policy {self.kv_policy}": self.kv_policy in ("h2o", "infinigen"),
+            f"kv_cache_dtype {self.kv_cache_dtype}": (
+                KV_FORMATS[self.kv_cache_dtype].calibration in ("centroids", "basis")
+            ),
+            "kv_statistics": self.kv_statistics,
+            "pipeline or tensor parallelism": self.is_on_ray,
+            "instruction_set": self.instruction_set,
+            "tuned schedules": self.schedule not in ("auto", "default"),
+        }
+        if self.backend == "torch" or self.device in ("cuda", "mps"):
+            _refuse({f"the torch back end has no {name}": used for name, used in lacking.items()})
 
 
 def _refuse(faults: Mapping[str, object]) -> None:

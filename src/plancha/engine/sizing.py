@@ -1,9 +1,10 @@
 """How large a KV cache, and so how long a context, the memory allows."""
 
 import logging
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from plancha._native import PAGE_TOKENS
+from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.options import EngineOptions
 from plancha.errors import ModelError
 from plancha.progress import format_bytes
@@ -11,16 +12,19 @@ from plancha.progress import format_bytes
 logger = logging.getLogger(__name__)
 
 # Left for Python, activations and requests in flight.
-_OVERHEAD_BYTES = 256 << 20
+OVERHEAD_BYTES = 256 << 20
 # Of the memory that then remains. The prefix cache fills the pool in time, and a laptop has
 # other work to do.
 _KV_SHARE = 0.5
+# A draft model's KV cache, as a share of the main one's bytes.
+DRAFT_KV_SHARE = 0.25
 
 
 class Needs(NamedTuple):
     weight_bytes: int
     page_bytes: int
     slow_page_bytes: int = 0
+    working_bytes: int = 0
 
 
 class Room(NamedTuple):
@@ -36,13 +40,14 @@ def size_pool(
     if context > max_positions:
         raise ModelError(f"max_model_len is {context}, but the model allows {max_positions}")
     available = int(room.available * (options.gpu_memory_utilization or 1)) - room.promised
-    spare = available - needs.weight_bytes - _OVERHEAD_BYTES
+    working = OVERHEAD_BYTES + needs.working_bytes
+    spare = available - needs.weight_bytes - working
     kv_bytes = options.kv_cache_memory_bytes
     if spare < (kv_bytes or needs.page_bytes):
         raise ModelError(
             f"the weights ({format_bytes(needs.weight_bytes)}), "
             f"the KV cache ({format_bytes(kv_bytes or needs.page_bytes)}) and working space "
-            f"({format_bytes(_OVERHEAD_BYTES)}) do not fit the {format_bytes(available)} "
+            f"({format_bytes(working)}) do not fit the {format_bytes(available)} "
             "of memory that is available"
         )
 
@@ -69,3 +74,14 @@ def size_pool(
         raise ModelError(shortage)
     logger.warning("Lowering max_model_len to %d: %s", pages * PAGE_TOKENS, shortage)
     return pages, pages * PAGE_TOKENS
+
+
+def log_memory(needs: Needs, formats: Iterable[str], pages: int, context: int) -> None:
+    logger.info(
+        "Memory: %s of weights (%s), and up to %s of KV cache (%d tokens); context: %d tokens",
+        format_bytes(needs.weight_bytes),
+        ", ".join(sorted(set(formats))),
+        format_bytes(pages * needs.page_bytes),
+        pages * PAGE_TOKENS,
+        context,
+    )

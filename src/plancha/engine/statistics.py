@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha._native import CENTROIDS
 from plancha.backends.calibration import Calibration, hadamard_matrix, sketch_columns
+from plancha.backends.kv_layout import CENTROIDS
 from plancha.errors import RequestError
 from plancha.weights.formats import Floats
 

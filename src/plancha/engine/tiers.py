@@ -1,4 +1,4 @@
-"""Moving pages between the pool, the disk and peers. The scheduler sees only a cache."""
+"""Moving pages between the pool and the tiers below it. The scheduler sees only a cache."""
 
 import time
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from concurrent.futures import Future, wait
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from plancha.backends.batch import LocalBackend
 from plancha.engine.scheduler import Scheduler, Sequence
 from plancha.kv.disk import DiskStore
+from plancha.kv.host import HostStore
 from plancha.kv.peer_protocol import Address
 from plancha.kv.peers import MAX_FETCHES, Pages, Peers
 from plancha.kv.pool import PageTable
@@ -26,10 +28,11 @@ class Tiers:
     def __init__(
         self,
         scheduler: Scheduler[Any],
-        memory: Callable[[int], memoryview],
+        backend: LocalBackend,
         store: DiskStore | None = None,
         peers: Peers | None = None,
         address: Address | None = None,
+        host: HostStore | None = None,
     ) -> None:
         self.store = store
         self.address = address  # at which peers can fetch from this server
@@ -37,7 +40,8 @@ class Tiers:
         self._peers = peers
         self._scheduler = scheduler
         self._pool = scheduler.pool
-        self._memory = memory
+        self._backend = backend
+        self._host = host
         # The last, unfilled page of each sequence that is paused: where it ends, and its name.
         self._tails: WeakKeyDictionary[Sequence, tuple[int, Name]] = WeakKeyDictionary()
         self._fetches: dict[Sequence, Future[Pages]] = {}
@@ -51,16 +55,20 @@ class Tiers:
         if sequence.is_handed_on and self.address:
             end = time.monotonic() + _PROMISE_SECONDS
             self._pool.eviction.promised |= dict.fromkeys(table.pages, end)
+        if self._host and table.saved < len(table.names):
+            self._host.keep(self._listed(table))
+        tail = self._tails.pop(sequence, None)
         if not self.store:
+            table.saved = len(table.names)
             return
-        if tail := self._tails.pop(sequence, None):
+        if tail:
             self.store.discard(tail[1])
         table.stamp = table.stamp or time.time()
         for at in range(table.saved, len(table.names)):
             name, page, stamp = table.names[at], table.pages[at], table.stamp - at * _PAGE_SECONDS
             is_there = at < table.reused and self.store.renew(name, stamp)
             is_wanted = not is_there and self._pool.name_of(page) == name  # it may be vacated
-            if is_wanted and not self.store.write(name, self._memory(page), stamp):
+            if is_wanted and not self.store.write(name, self._backend.page(page), stamp):
                 break
             table.saved = at + 1
 
@@ -158,21 +166,31 @@ class Tiers:
         if not self._pool.available:
             return False
         name = page_name(table.last_name, tuple(tokens))
-        content = fetched.get(name) or (self.store and self.store.read(name))
-        if not content:
-            return False
+        if fill := self._filler(name, fetched):
+            self._pool.adopt(table, tuple(tokens), fill)
+        return fill is not None
 
-        def fill(page: int) -> None:
-            self._memory(page)[:] = content
+    def _filler(self, name: Name, fetched: Pages) -> Callable[[int], None] | None:
+        if self._host and (fill := self._host.filler(name)):
+            return fill
+        if content := fetched.get(name) or (self.store and self.store.read(name)):
+            return lambda page: self._backend.write_page(page, content)
+        return None
 
-        self._pool.adopt(table, tuple(tokens), fill)
-        return True
+    def _listed(self, table: PageTable) -> list[tuple[Name, int]]:
+        """Its full pages, but for any that were vacated."""
+        pages = zip(table.names, table.pages, strict=False)
+        return [(name, page) for name, page in pages if self._pool.name_of(page) == name]
 
     def _keep(self, sequence: Sequence) -> None:
         self.save(sequence)
         table, size = sequence.table, self._pool.page_tokens
         end = min(sequence.computed, sequence.retention.exact(size))
-        if self.store and end % size:
-            name = page_name(table.last_name, tuple(sequence.tokens[end - end % size : end]))
-            self.store.write(name, self._memory(table.pages[end // size]), table.stamp)
-            self._tails[sequence] = end, name
+        if not (end % size and (self._host or self.store)):
+            return
+        name = page_name(table.last_name, tuple(sequence.tokens[end - end % size : end]))
+        page, self._tails[sequence] = table.pages[end // size], (end, name)
+        if self._host:
+            self._host.keep([*self._listed(table), (name, page)])
+        if self.store:
+            self.store.write(name, self._backend.page(page), table.stamp)

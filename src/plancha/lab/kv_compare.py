@@ -52,7 +52,9 @@ def calibrate(engine: Engine, tokens: Sequence[int], context: int) -> Calibratio
             while engine.has_work:
                 engine.step()
                 advance(engine.step_tokens)
-    with progress("Fitting", len(engine.backend.tapped(1)[0]) if tokens else 0) as advance:
+    with progress(
+        "Fitting", len(cast(CpuBackend, engine.backend).tapped(1)[0]) if tokens else 0
+    ) as advance:
         return engine.statistics.fit(advance)
 
 

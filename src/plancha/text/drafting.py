@@ -3,10 +3,12 @@
 import logging
 from typing import cast
 
-from plancha.backends.cpu.backend import CpuBackend
+from plancha.backends.batch import LocalBackend
+from plancha.backends.ops import Model
 from plancha.engine.engine import Engine
 from plancha.engine.loader import start_engine
 from plancha.engine.options import EngineOptions
+from plancha.engine.sizing import DRAFT_KV_SHARE
 from plancha.engine.speculation.config import SpeculativeConfig
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.draft_model import ModelDrafter
@@ -17,29 +19,14 @@ from plancha.models import build_model
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.vocabulary import read_vocabulary
 from plancha.weights.checkpoint import open_checkpoint
-from plancha.weights.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# The draft model's KV cache, as a share of the main one's bytes.
-_DRAFT_KV_SHARE = 0.25
 
-
-def start_speculator(
-    config: SpeculativeConfig, engine: Engine, tokenizer: Tokenizer, options: EngineOptions
-) -> Speculator:
-    drafter: Drafter
-    if config.method == "draft_model":
-        drafter = _model_drafter(config.settings, engine, tokenizer, options)
-    else:
-        drafter = (NgramDrafter if config.method == "ngram" else SuffixDrafter)(config.settings)
-    logger.info("Speculation: %s, up to %d tokens", config.method, config.tokens)
-    return Speculator(drafter, config.tokens, _costs(engine))
-
-
-def _model_drafter(
-    settings: Settings, engine: Engine, tokenizer: Tokenizer, options: EngineOptions
-) -> ModelDrafter:
+def open_draft(config: SpeculativeConfig | None, tokenizer: Tokenizer) -> Model | None:
+    if not (config and config.method == "draft_model"):
+        return None
+    settings = config.settings
     name = settings.text("model")
     checkpoint = open_checkpoint(name, settings.text("revision", "") or None)
     model = build_model(checkpoint, settings.text("quantization", "") or None)
@@ -51,13 +38,28 @@ def _model_drafter(
         < 0.95 * tokenizer.size
     ):
         raise ModelError(f"the draft model {name} has another vocabulary than the main one")
+    return model
 
-    logger.info("Draft model: %s", name)
-    backend = cast(CpuBackend, engine.backend)
-    kv_bytes = int(backend.kv_bytes * _DRAFT_KV_SHARE)
+
+def start_speculator(config: SpeculativeConfig, engine: Engine, draft: Model | None) -> Speculator:
+    drafter: Drafter
+    if draft:
+        logger.info("Draft model: %s", config.settings.text("model"))
+        drafter = _model_drafter(draft, engine)
+    else:
+        drafter = (NgramDrafter if config.method == "ngram" else SuffixDrafter)(config.settings)
+    logger.info("Speculation: %s, up to %d tokens", config.method, config.tokens)
+    return Speculator(drafter, config.tokens, _costs(engine))
+
+
+def _model_drafter(model: Model, engine: Engine) -> ModelDrafter:
+    backend, options = cast(LocalBackend, engine.backend), engine.options
+    kv_bytes = int(backend.pages * backend.page_bytes * DRAFT_KV_SHARE)
     own_options = EngineOptions(
+        backend=options.backend,
+        enforce_eager=options.enforce_eager and options.backend == "torch",
         max_num_seqs=options.max_num_seqs,
-        max_num_batched_tokens=options.max_num_batched_tokens,
+        max_num_batched_tokens=options.step_tokens,
         kv_cache_memory_bytes=max(kv_bytes, 1 << 20),
         threads=options.threads,
         instruction_set=options.instruction_set,

@@ -16,7 +16,7 @@ from plancha.engine.speculation.config import SpeculativeConfig
 from plancha.errors import ModelError, RequestError, first_line
 from plancha.text.choice import Choice, Delta
 from plancha.text.dialects import Dialect
-from plancha.text.drafting import start_speculator
+from plancha.text.drafting import open_draft, start_speculator
 from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
@@ -84,16 +84,17 @@ class Generator:
             )
             defaults = _sampling_defaults(checkpoint.generation_config())
             end_tokens = checkpoint.end_tokens() | vocabulary.end_tokens()
+            draft = open_draft(speculation, vocabulary.tokenizer)
             if options.is_on_ray:
                 from plancha.cluster.loader import start_cluster_engine
 
                 engine = start_cluster_engine(model, network, end_tokens, options)
             else:
-                engine = start_engine(network, end_tokens, options)
-            if speculation:
-                engine.speculator = start_speculator(
-                    speculation, engine, vocabulary.tokenizer, options
+                engine = start_engine(
+                    network, end_tokens, options, config=checkpoint.config, draft=draft
                 )
+            if speculation:
+                engine.speculator = start_speculator(speculation, engine, draft)
         except OSError as error:
             raise ModelError(f"cannot read {model}: {first_line(error)}") from error
         if "max_tokens" in defaults:

@@ -28,7 +28,8 @@ class Groups(NamedTuple):
     offsets: Blocks | None = None
 
     def values(self) -> Floats:
-        levels = LEVELS[self.coding][self.codes.view(np.uint8)].reshape(*self.scales.shape, -1)
+        codes = self.codes.view(np.uint8).reshape(*self.scales.shape, -1)
+        levels: Floats = LEVELS[self.coding][codes]
         if self.zeros is not None:
             levels -= self.zeros[..., None]
         levels *= self.scales[..., None]

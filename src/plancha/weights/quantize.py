@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from plancha._native import search_q4_scales
 from plancha.errors import ModelError
 from plancha.weights.formats import (
     E2M1,
@@ -67,6 +66,8 @@ def _encode_q8_0(groups: Floats, blocks: Blocks) -> None:
 
 
 def _encode_q4_0(groups: Floats, blocks: Blocks) -> None:
+    from plancha._native import search_q4_scales  # the rest runs from a checkout with no build
+
     scales = np.empty(blocks.size, np.float32)
     search_q4_scales(np.ascontiguousarray(groups).reshape(blocks.size, -1), scales)
     blocks["scale"] = scales.reshape(blocks.shape)

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plancha import machine
-from plancha._native import PAGE_TOKENS, Adapter, Program, Threads
+from plancha._native import Adapter, Program, Threads
 from plancha.backends.batch import Batch, Drawn, LowRank
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.backends.cpu.packing import pack_matrices, padded
 from plancha.backends.cpu.schedule import Schedule, choose_schedule, schedule_path
 from plancha.backends.cpu.trace import Trace, Value
+from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.weights.formats import Floats
 from plancha.weights.tensor import Tensor
 
@@ -136,8 +137,10 @@ class CpuBackend:
     def page(self, index: int) -> memoryview:
         return memoryview(self._kv[index])
 
+    def write_page(self, index: int, content: bytes | memoryview) -> None:
+        self.page(index)[:] = content
+
     def identity(self) -> bytes:
-        """A hash of all that a page's bytes depend on, other than its tokens and adapter."""
         digest = hashlib.sha256(Path(inspect.getfile(Program)).read_bytes())
 
         def add(argument: object) -> None:

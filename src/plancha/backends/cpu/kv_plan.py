@@ -82,16 +82,15 @@ class KvPlan:
         return LayerPlan("attend_fetched", place, (sketch, skews), basis)
 
     def finish(self) -> None:
-        if (found := self.layout.calibration) and len(found.mean_keys) != self._layers:
-            raise self._misfit()
+        if self.layout.calibration:
+            self.layout.calibration.check_layer_count(self._layers)
 
     def _calibration(self, state: AttentionState) -> dict[str, Floats]:
         """The next layer's, for keys as the kernels will see them."""
         if not (found := self.layout.calibration):
             return {}
         layer, dim, form = self._layers, state.head_dim, self.layout.format
-        if layer >= len(found.mean_keys) or found.mean_keys.shape[1:] != (state.kv_heads, dim):
-            raise self._misfit()
+        found.check_layer(layer, state.kv_heads, dim)
         # In float64, so that the order in which BLAS adds all but never shows.
         turn = hadamard_matrix(dim).astype(np.float64) if form.is_rotated else np.eye(dim)
         key_turn = turn @ found.bases[layer] if form.calibration == "basis" else turn
@@ -102,6 +101,3 @@ class KvPlan:
             "skews": key_turn.T @ found.skews[layer],
         }
         return {name: part.astype(np.float32).ravel() for name, part in parts.items()}
-
-    def _misfit(self) -> ModelError:
-        return ModelError("the calibration is for a model with other layers or heads")

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from plancha._native import PAGE_TOKENS
+from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.lab.planning.simulation import Job, Replica, cached_share
 from plancha.lab.planning.sizing import ATTAINMENT, Targets, capacity, dealt_out, split_capacities
 from plancha.lab.report import print_table

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from plancha._native import PAGE_TOKENS
+from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.options import EngineOptions
 from plancha.engine.pacer import Pacer
 from plancha.engine.scheduler import Scheduler, Sequence

@@ -1,0 +1,139 @@
+"""Running a trace on its device, and sampling there."""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from dataclasses import is_dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from plancha.backends.batch import Batch, Chunk, Draw, Drawn, LowRank, Sampling
+from plancha.backends.kv_layout import PAGE_TOKENS
+from plancha.backends.torch.graphs import Graphs
+from plancha.backends.torch.matrices import load_matrices
+from plancha.backends.torch.sampler import draw_tokens
+from plancha.backends.torch.step import Step
+from plancha.backends.torch.trace import Adapter, Trace, Value
+from plancha.weights.formats import Floats
+
+# Between them, these reach every shape of tile and both ways of splitting a sum.
+_TRIAL_CHUNKS = (1, 7, 40, 47, 1)
+_HASHED_BYTES = 1 << 26
+
+
+class TorchBackend:
+    page_tokens = PAGE_TOKENS
+
+    def __init__(self, trace: Trace, *, pages: int, threads: int) -> None:
+        load_matrices(trace.matrices, trace.place.device, threads)
+        trace.cache.allocate(pages)
+        self.place = trace.place
+        self.cache = trace.cache
+        self.pages = pages
+        self.page_bytes = trace.cache.page_bytes
+        self.kv_bytes = pages * self.page_bytes
+        self.layers = trace.layers
+        self._graphs: Graphs | None = None
+        self._trace = trace
+        self._logits = torch.empty(0, trace.logits.width)
+        self._turn = threading.Lock()  # Metal takes commands from one thread at a time
+
+    @property
+    def logits(self) -> Floats:
+        """Those of the last step's draws."""
+        return self._logits.cpu().numpy()
+
+    def capture(self, rows: int, context: int) -> None:
+        self._graphs = Graphs(self._trace, rows, context)
+
+    def warm_up(self, max_tokens: int) -> None:
+        """Compile for large steps, and meet any lack of memory now. It writes over page 0."""
+        for rows in (max_tokens, -(-max_tokens // 4)):
+            draws = [Draw(row, Sampling(1, top_p=0.5), logprobs=1) for row in range(rows)]
+            self.run(Batch([Chunk([0], 0, [0])] * rows, draws))
+
+    def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
+        with self._turn:
+            return Adapter(updates, self.place)
+
+    def run(self, batch: Batch) -> list[Drawn]:
+        with self._turn:
+            self.cache.copy(batch.page_copies)
+            self._logits = torch.empty(0, self._trace.logits.width)  # so that two are never held
+            if not batch.chunks:
+                return []
+            self._logits, hidden = (self._graphs and self._graphs.run(batch)) or self._trace.run(
+                Step.of(batch, self._trace.tile_tokens, self.place.device)
+            )
+            if not batch.draws:
+                self._wait()
+            after = [each.start + at + 1 for each in batch.chunks for at in range(len(each.tokens))]
+            results = draw_tokens(self._logits, batch.draws, [after[d.row] for d in batch.draws])
+            if rows := [row for row, draw in enumerate(batch.draws) if draw.hidden]:
+                for row, state in zip(rows, hidden[rows].float().cpu().numpy(), strict=True):
+                    results[row] = results[row]._replace(hidden=state)
+            return results
+
+    def page(self, index: int) -> memoryview:
+        with self._turn:
+            return self.cache.read(index)
+
+    def write_page(self, index: int, content: bytes | memoryview) -> None:
+        with self._turn:
+            self.cache.write(index, content)
+
+    def is_invariant(self, max_tokens: int, context: int) -> bool:
+        """Whether a prompt gives the same bits whole and in pieces. It writes over the first pages.
+
+        The order of a sum is finally up to the device's own libraries and compiler.
+        """
+        length = min(sum(_TRIAL_CHUNKS), context)
+        tokens = [7919 * at % self._trace.logits.width for at in range(length)]
+
+        def logits(sizes: Sequence[int]) -> bytes:
+            start, rows = 0, []
+            for size in sizes:
+                if piece := tokens[start : start + min(size, max_tokens)]:
+                    chunk = Chunk(piece, start, range(self.pages))
+                    self.run(Batch([chunk], [Draw(row) for row in range(len(piece))]))
+                    rows.append(self.logits.tobytes())
+                    start += len(piece)
+            return b"".join(rows)
+
+        return logits([length] * length) == logits(_TRIAL_CHUNKS * length)
+
+    def identity(self) -> bytes:
+        digest = hashlib.sha256()
+        order = {call: at for at, call in enumerate(self._trace.calls)}
+
+        def add(argument: object) -> None:
+            if isinstance(argument, Value):
+                add(order.get(argument))
+            elif isinstance(argument, torch.Tensor):
+                add((str(argument.dtype), *argument.shape))
+                for piece in argument.flatten().view(torch.uint8).split(_HASHED_BYTES):
+                    digest.update(piece.cpu().numpy().data)
+            elif isinstance(argument, tuple):
+                for each in argument:
+                    add(each)
+            elif isinstance(argument, dict):
+                add(tuple(each for each in argument.items() if each[0] != "memory"))
+            elif is_dataclass(argument):
+                add(vars(argument))
+            else:
+                digest.update(f"{argument!r};".encode())
+
+        libraries = ["torch", "triton"] if self.place.uses_triton else ["torch"]
+        add((str(self.place), *map(version, libraries)))
+        for source in sorted(Path(__file__).parent.rglob("*.py")):
+            digest.update(source.read_bytes())
+        for call in order:
+            add((call.function.__name__, call.arguments))
+        return digest.digest()
+
+    def _wait(self) -> None:
+        """Steps are sized by how long they take, so one must not return before its work is done."""
+        if self.place.device.type != "cpu":
+            torch.accelerator.synchronize()

@@ -1,0 +1,153 @@
+"""Fitting a model to a GPU, or to whichever device PyTorch is given."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from plancha import machine
+from plancha.backends.ops import Model
+from plancha.backends.torch.backend import TorchBackend
+from plancha.backends.torch.graphs import graph_sizes
+from plancha.backends.torch.place import Place, choose_place
+from plancha.backends.torch.sampler import DRAWS_AT_ONCE
+from plancha.backends.torch.trace import Trace
+from plancha.engine.options import EngineOptions
+from plancha.engine.sizing import DRAFT_KV_SHARE, OVERHEAD_BYTES, Needs, Room, log_memory, size_pool
+from plancha.errors import ModelError, first_line
+from plancha.progress import format_bytes
+from plancha.weights.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# vLLM's defaults.
+_CUDA_SHARE = 0.92
+_CUDA_STEP_TOKENS = 2048
+# What a step holds at once, for each number of its widest activation and each sampled logit.
+_ACTIVATION_BYTES = 24
+_SAMPLING_BYTES = 64
+
+
+def load(
+    model: Model,
+    config: Settings,
+    options: EngineOptions,
+    draft: Model | None,
+    partner: TorchBackend | None,
+) -> tuple[TorchBackend, int, EngineOptions]:
+    """The back end, the context length that it has room for, and the options as it settled them."""
+    place = partner.place if partner else choose_place(options.device, options.dtype, config)
+    threads = options.threads or machine.usable_threads()
+    if place.device.type == "cpu":
+        torch.set_num_threads(threads)
+    if place.is_cuda and not options.max_num_batched_tokens:
+        options = replace(options, max_num_batched_tokens=_CUDA_STEP_TOKENS)
+    if not partner:
+        logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
+
+    with _explained(place):
+        trace = Trace(model, place, options.kv_layout())
+        needs = _needs(trace, options)
+        guest = _needs(Trace(draft, place), options) if draft else None
+        room = _room(place, options, needs, guest, partner)
+        # All of a GPU's room is the cache's, as nothing else there needs it.
+        sized = replace(options, gpu_memory_utilization=1) if place.is_cuda else options
+        pages, context = size_pool(model.max_positions, needs, room, sized)
+        backend = TorchBackend(trace, pages=pages, threads=threads)
+        logger.info("Kernels: %s", place)
+        if rows := _graph_rows(place, options):
+            logger.info(
+                "Compiling kernels and capturing CUDA graphs; the first start takes longest"
+            )
+            backend.capture(rows, context)
+        if place.uses_triton:
+            backend.warm_up(options.step_tokens)
+        if not backend.is_invariant(options.step_tokens, context):
+            raise ModelError(
+                f"{place} gave other bits for a prompt in pieces than for the same prompt whole, "
+                "so answers would depend on the batch; try another dtype, or the cpu back end"
+            )
+    formats = (
+        stack[0].format.name if matrix.coding != "dense" else place.dtype_name
+        for stack, matrix in trace.matrices.items()
+    )
+    log_memory(needs, formats, pages, context)
+    return backend, context, options
+
+
+@contextmanager
+def _explained(place: Place) -> Iterator[None]:
+    """Drivers, compilers and allocators each have errors of their own."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except torch.OutOfMemoryError as error:
+        raise ModelError(
+            f"{place.device} ran out of memory while starting; "
+            "lower gpu_memory_utilization or max_num_batched_tokens"
+        ) from error
+    except Exception as error:
+        raise ModelError(f"cannot start on {place.device}: {first_line(error)}") from error
+
+
+def _graph_rows(place: Place, options: EngineOptions) -> int:
+    if not place.uses_triton or options.enforce_eager:
+        return 0
+    return (
+        options.step_tokens
+        if options.speculative_config
+        else min(options.max_num_seqs, options.step_tokens)
+    )
+
+
+def _needs(trace: Trace, options: EngineOptions) -> Needs:
+    tokens, vocabulary = options.step_tokens, trace.logits.width
+    # Scoring a prompt takes logits for a whole step, and plain ops copy them.
+    logit_rows = tokens * (1 if trace.place.uses_triton else 2)
+    logit_rows += sum(graph_sizes(_graph_rows(trace.place, options)))
+    working = tokens * trace.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
+    working += min(tokens, DRAWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
+    return Needs(trace.weight_bytes, trace.cache.page_bytes, working_bytes=working)
+
+
+def _room(
+    place: Place,
+    options: EngineOptions,
+    needs: Needs,
+    guest: Needs | None,
+    partner: TorchBackend | None,
+) -> Room:
+    """`guest` is what a draft model will need, once this one has been loaded."""
+    if place.is_cuda:
+        available = _cuda_room(options)
+    elif place.device.type == "mps":
+        spare = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        available = min(spare, machine.available_memory())
+    else:  # where a partner's cache is still untouched, and so counts as free
+        available = machine.available_memory() - (partner.kv_bytes if partner else 0)
+    if not guest:
+        return Room(available)
+    promised = guest.weight_bytes + guest.working_bytes + OVERHEAD_BYTES
+    caches = max(0, available - promised - needs.weight_bytes - needs.working_bytes)
+    share = DRAFT_KV_SHARE / (1 + DRAFT_KV_SHARE) if place.is_cuda else 0
+    return Room(available, promised + int(caches * share))
+
+
+def _cuda_room(options: EngineOptions) -> int:
+    """As in vLLM, the share is of the card's whole memory, and a cache size overrides it."""
+    gc.collect()  # an earlier model may still hold its memory
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    if options.kv_cache_memory_bytes:
+        return free
+    wanted = int(total * (options.gpu_memory_utilization or _CUDA_SHARE))
+    if options.gpu_memory_utilization and wanted > free:
+        raise ModelError(
+            f"gpu_memory_utilization asks for {format_bytes(wanted)} of the GPU's "
+            f"{format_bytes(total)}, but only {format_bytes(free)} is free"
+        )
+    return min(wanted, free)

@@ -1,0 +1,39 @@
+"""One suite for every back end. Triton's kernels run in its interpreter."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from plancha.backends.ops import Ops
+from tests.support.backends import native
+from tests.support.conformance import CASES, SERVING_CASES
+from tests.support.subjects import REFERENCE, Subject, torch_subject
+
+SUBJECTS = {
+    "reference": REFERENCE,
+    "cpu": Subject(native, attention_error=1e-3),  # it rounds queries and weights to 15 bits
+    "torch float32": torch_subject(torch.float32),
+    "torch bfloat16": torch_subject(torch.bfloat16),
+    "torch float16": torch_subject(torch.float16),
+}
+if find_spec("triton"):
+    # It serves only in 16 bits, as the system tests run it, but float32 shows smaller faults.
+    SUBJECTS["triton float32"] = torch_subject(torch.float32, uses_triton=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_op(subject, case):
+    CASES[case](SUBJECTS[subject])
+
+
+@pytest.mark.parametrize("case", SERVING_CASES)
+@pytest.mark.parametrize("subject", [name for name in SUBJECTS if SUBJECTS[name].serves])
+def test_what_only_a_serving_back_end_has(subject, case):
+    SERVING_CASES[case](SUBJECTS[subject])
+
+
+def test_every_op_has_a_case():
+    named = {word for case in CASES for word in case.split()[0].split("_and_")}
+    assert {name for name in vars(Ops) if not name.startswith("_")} <= named

@@ -1,0 +1,186 @@
+"""The engine's features on the torch back end's plain ops."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from plancha import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
+from plancha.backends.batch import Batch, Chunk, Draw
+from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from plancha.backends.torch.place import Place
+from plancha.backends.torch.plain import attention
+from plancha.backends.torch.step import Step
+from plancha.backends.torch.trace import Trace
+from plancha.engine.speculation.costs import StepCosts
+from tests.support import engine_checks
+from tests.support.adapters import write_adapter
+from tests.support.architectures import ARCHITECTURES, write_architecture
+from tests.support.conformance import CASES, SERVING_CASES
+from tests.support.engine_checks import engine_of
+from tests.support.logits import open_model
+from tests.support.models import edited_copy, random_tokens, write_model
+from tests.support.parity import assert_matches_transformers
+from tests.support.subjects import torch_subject
+
+load = partial(engine_checks.load, device="cpu", dtype="float32")
+SEEDED = SamplingParams(seed=1, max_tokens=12, logprobs=2, ignore_eos=True)
+PROMPT = random_tokens(150)
+
+
+def outcome(llm, prompt=PROMPT, params=SEEDED, **options):
+    [result] = llm.generate(prompt, params, **options)
+    return result.outputs[0].logprobs, result.num_cached_tokens
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_matches_transformers(tmp_path, name):
+    engine_checks.check_parity_in_float32(folder := write_architecture(tmp_path, name), "cpu")
+    engine_checks.check_parity_in_16_bits(folder, engine_of(load(folder, dtype="auto")).backend, 70)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3", {"dtype": "float32"}),
+        ("gpt_oss", {"dtype": "bfloat16", "quantization": "q4", "kv_cache_dtype": "int4"}),
+    ],
+)
+def test_same_bits_in_any_company(tmp_path, name, options):
+    engine_checks.check_invariance(write_architecture(tmp_path, name), device="cpu", **options)
+
+
+def test_adapters_match_peft_and_keep_their_bits_in_company(tiny_model, tmp_path):
+    llm, adapters = load(tiny_model, enable_prefix_caching=False), [None]
+    for seed, targets in enumerate(["all-linear", ["k_proj", "lm_head"]]):
+        theirs = write_adapter(tiny_model, tmp_path / str(seed), seed, target_modules=targets)
+        adapters.append(LoRARequest(str(seed), seed + 1, str(tmp_path / str(seed))))
+        assert_matches_transformers(llm, theirs, [PROMPT], lora_request=adapters[-1])
+    together = llm.generate([PROMPT] * 6, SEEDED, lora_request=adapters * 2)
+    alone = [outcome(llm, lora_request=adapter)[0] for adapter in adapters]
+    assert [result.outputs[0].logprobs for result in together] == alone * 2
+    assert alone[0] != alone[1] != alone[2]
+
+
+def test_a_grammar_is_kept(tiny_model):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 3, "maxItems": 3}
+    params = SamplingParams(max_tokens=200, structured_outputs=StructuredOutputsParams(json=schema))
+    items = json.loads(load(tiny_model).generate("x", params)[0].outputs[0].text)
+    assert len(items) == 3 and {*items} <= {"a", "b"}
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation_changes_no_bit(tiny_model, method):
+    config = {"method": method} | ({"model": str(tiny_model)} if method == "draft_model" else {})
+    llm = load(tiny_model, speculative_config=config)
+    backend, lengths = engine_of(llm).backend, []
+    engine_of(llm).speculator._costs = StepCosts(100, 0, 0)  # whatever this machine's are
+    run = backend.run
+    backend.run = lambda batch: lengths.append(len(batch.draws)) or run(batch)
+    params = SamplingParams(temperature=0, max_tokens=70, logprobs=1, allowed_token_ids=[5, 6])
+    assert outcome(llm, params=params) == outcome(load(tiny_model), params=params)
+    assert max(lengths) > 1
+
+
+def test_a_prefix_is_reused_to_the_token(tiny_model):
+    llm = load(tiny_model)
+    first, _ = outcome(llm)
+    assert outcome(llm) == (first, len(PROMPT) - 1)
+
+
+def test_the_host_tier_gives_back_what_the_pool_has_lost(tiny_model):
+    page = engine_of(load(tiny_model)).backend.page_bytes
+    llm = load(
+        tiny_model, max_model_len=192, kv_cache_memory_bytes=6 * page, kv_host_bytes=9 * page
+    )
+    first, _ = outcome(llm)
+    outcome(llm, random_tokens(150, 1))
+    assert outcome(llm) == (first, 128)
+
+
+def test_pages_on_disk_serve_the_same_model_and_no_other(tiny_model, tmp_path):
+    def started(model=tiny_model, **options):
+        llm = load(model, kv_disk_dir=tmp_path / "pages", **options)
+        result = outcome(llm)
+        engine_of(llm).tier.store.flush()
+        return result
+
+    first, _ = started()
+    assert started() == (first, 128)
+    assert started(dtype="bfloat16")[1] == started(dtype="float16")[1] == 0
+    assert started(quantization="q8")[1] == 0
+    assert started(edited_copy(tiny_model, tmp_path / "other", rms_norm_eps=1e-3))[1] == 0
+
+
+def test_pages_come_from_a_peer(tiny_model):
+    key = {"kv_peer_key": "k" * 32}
+    first, _ = outcome(giver := load(tiny_model, kv_peer_address="127.0.0.1:0", **key))
+    again, cached = outcome(load(tiny_model, kv_peers=[str(engine_of(giver).tier.address)], **key))
+    assert again == first and cached >= 128
+
+
+@pytest.mark.parametrize("cache", ["auto", "int4-mean"])
+def test_a_window_and_a_calibration_work_as_on_the_cpu(deep_model, deep_calibration, cache):
+    options = {"kv_policy": "prefix-sliding", "kv_budget": 8, "kv_cache_dtype": cache}
+    options["kv_calibration"] = deep_calibration if cache == "int4-mean" else None
+    params = SamplingParams(temperature=0, max_tokens=90, logprobs=0, allowed_token_ids=[7])
+
+    def scores(llm):
+        return np.array([each[7].logprob for each in outcome(llm, PROMPT[:20], params)[0]])
+
+    expected = scores(LLM(deep_model, **options))
+    whole = np.abs(scores(LLM(deep_model)) - expected).mean()
+    assert np.abs(scores(load(deep_model, **options)) - expected).mean() < whole / 10
+
+
+def test_embeddings_are_the_cpus(tmp_path):
+    folder = write_model(tmp_path)
+    ours, expected = (llm.embed(PROMPT)[0].outputs.embedding for llm in (load(folder), LLM(folder)))
+    np.testing.assert_allclose(ours, expected, atol=1e-3)
+
+
+def test_a_gpus_longer_segments_give_the_same_attention(monkeypatch):
+    monkeypatch.setattr(attention, "_CPU_SEGMENT", attention._GPU_SEGMENT)
+    for name in ("attend_far", "attend with a window and sinks"):
+        CASES[name](torch_subject(torch.float32))
+
+
+def test_nothing_needs_a_type_that_metal_lacks():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            seen.update(each.dtype for each in tree_leaves(out) if torch.is_tensor(each))
+            return out
+
+    def opened(model, **options):
+        backend = subject.open(model, **options)
+        run = backend.run
+
+        def watched(batch):
+            with Watch():
+                return run(batch)
+
+        backend.run = watched
+        return backend
+
+    seen, subject = set(), torch_subject(torch.float16)
+    for name in ("draw", "experts normalised", "rope whole", "attend_over_codes fp8"):
+        (CASES | SERVING_CASES)[name](type(subject)(opened, subject.error, subject.error))
+    usual = {torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
+    assert seen == usual
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt2"])
+def test_a_step_leaves_nothing_behind_on_the_host(tmp_path, name):
+    """PyTorch refuses to mix its `meta` device with the CPU, as it would a GPU."""
+    place = Place(torch.device("meta"), torch.float16)
+    model = open_model(write_architecture(tmp_path, name))
+    trace = Trace(model, place, KvLayout(KV_FORMATS["k8v4"]))
+    trace.cache.allocate(2)
+    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [Draw(19)]), 1, place.device)
+    logits, _ = trace.run(step)
+    assert logits.is_meta and logits.shape == (1, model.vocab_size)

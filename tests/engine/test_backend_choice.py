@@ -1,0 +1,140 @@
+import logging
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from plancha import LLM, ModelError, machine
+from plancha.backends.cpu.backend import CpuBackend
+from plancha.backends.torch import place
+from plancha.backends.torch.backend import TorchBackend
+from plancha.backends.torch.plain import rows
+from plancha.cli import plancha
+from plancha.engine import torch_loader
+from plancha.weights.settings import Settings
+from tests.support.engine_checks import engine_of
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A machine that seems to have one. What is sent there runs on the CPU."""
+    monkeypatch.delenv("PLANCHA_NO_GPU")
+    monkeypatch.setattr(machine, "may_have_gpu", lambda: True)
+    monkeypatch.setattr(place, "usable_devices", lambda: ["mps", "cpu"])
+    monkeypatch.setattr(
+        torch_loader, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest)
+    )
+
+
+def backend_of(model, **options):
+    return type(engine_of(LLM(model, **options)).backend)
+
+
+def test_a_gpu_is_taken_unasked_and_said_to_be_untried(tiny_model, gpu, caplog):
+    assert backend_of(tiny_model) is TorchBackend
+    assert "CUDA and Metal paths have not yet run on hardware" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"backend": "cpu"}, {"device": "cpu"}])
+def test_a_gpu_can_be_declined(tiny_model, gpu, options):
+    assert backend_of(tiny_model, **options) is CpuBackend
+
+
+def test_a_gpu_is_passed_over_by_the_variable_or_without_the_extra(tiny_model, gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("PLANCHA_NO_GPU", "1")
+        assert backend_of(tiny_model) is CpuBackend
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert backend_of(tiny_model) is CpuBackend
+    with pytest.raises(ModelError, match=r"pip install 'plancha\[gpu\]'"):
+        LLM(tiny_model, backend="torch")
+
+
+def test_what_only_the_cpu_can_do_goes_there_aloud(tiny_model, gpu, caplog):
+    assert backend_of(tiny_model, kv_policy="h2o") is CpuBackend
+    assert "not on the GPU: the torch back end has no kv_policy h2o" in caplog.text
+
+
+def test_a_draft_model_follows_the_main_one_to_the_cpu(tiny_model, gpu):
+    llm = LLM(tiny_model, kv_statistics=True, speculative_config={"model": str(tiny_model)})
+    assert type(engine_of(llm).speculator._drafter._engine.backend) is CpuBackend
+
+
+def test_the_cpus_own_tools_keep_to_it(tiny_model, gpu):
+    arguments = ["bench", "profile", str(tiny_model), "--case", "decode", "--seconds", "0"]
+    arguments += ["--streams", "1"]
+    assert CliRunner().invoke(plancha, arguments, catch_exceptions=False).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"kv_policy": "h2o"}, "torch back end has no kv_policy h2o"),
+        ({"kv_policy": "infinigen", "kv_calibration": "f", "kv_disk_dir": "d"}, "no kv_policy inf"),
+        ({"kv_cache_dtype": "int4-kmeans", "kv_calibration": "f"}, "no kv_cache_dtype int4-kmeans"),
+        ({"kv_cache_dtype": "int4-hessian", "kv_calibration": "f"}, "no kv_cache_dtype int4-hess"),
+        ({"kv_statistics": True}, "has no kv_statistics"),
+        ({"tensor_parallel_size": 2}, "has no pipeline or tensor parallelism"),
+        ({"instruction_set": "avx2"}, "has no instruction_set"),
+        ({"schedule": "tuned.json"}, "has no tuned schedules"),
+        ({"dtype": "int8"}, "dtype must be one of auto, bfloat16"),
+        ({"device": "tpu"}, "device must be one of auto, cpu, cuda, mps"),
+        ({"backend": "cpu", "device": "cuda"}, "device cuda needs the torch back end"),
+        ({"backend": "auto", "device": "cuda"}, "finds no cuda device"),
+        ({"backend": "cpu", "kv_host_bytes": 1 << 20}, "kv_host_bytes needs a GPU"),
+        ({"kv_host_bytes": 1}, "kv_host_bytes must lie between"),
+        ({"kv_host_bytes": 1 << 49}, "kv_host_bytes must lie between"),
+        ({"kv_host_bytes": 1 << 20, "enable_prefix_caching": False}, "needs prefix caching"),
+        ({"kv_cache_memory_bytes": 1 << 49}, "do not fit"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start_up(tiny_model, monkeypatch, options, complaint):
+    monkeypatch.setattr(place, "usable_devices", lambda: ["cpu"])
+    with pytest.raises(ModelError, match=complaint):
+        LLM(tiny_model, **{"backend": "torch"} | options)
+
+
+def test_an_old_pytorch_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
+    with pytest.raises(ModelError, match=r"PyTorch 2\.9\.1\+cu128 is too old"):
+        LLM(tiny_model, backend="torch")
+
+
+def test_a_device_whose_sums_follow_the_batch_is_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(rows, "by_tiles", lambda function, x: function(x))
+    with pytest.raises(ModelError, match="answers would depend on the batch"):
+        LLM(tiny_model, backend="torch", device="cpu", dtype="float32")
+
+
+def test_a_dtype_leaves_the_cpu_back_end_as_it_is(tiny_model, caplog):
+    caplog.set_level(logging.WARNING)
+    assert backend_of(tiny_model, dtype=torch.float16, enforce_eager=True) is CpuBackend
+    assert caplog.text.count("has no effect on the cpu back end") == 2
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "config", "expected"),
+    [
+        ((9, 0), "auto", {"dtype": "bfloat16"}, (torch.bfloat16, True)),
+        ((8, 0), "auto", {"torch_dtype": "float16"}, (torch.float16, True)),
+        ((8, 6), "auto", {"dtype": "float32"}, (torch.bfloat16, True)),
+        ((9, 0), "auto", {"dtype": "float16", "model_type": "gemma3"}, (torch.bfloat16, True)),
+        ((9, 0), "Half", {}, (torch.float16, True)),
+        ((9, 0), torch.float32, {}, (torch.float32, False)),
+        ((7, 5), "auto", {"dtype": "bfloat16"}, (torch.float16, False)),
+        ((7, 5), "auto", {"model_type": "gemma3_text"}, (torch.float32, False)),
+        ((7, 5), "bfloat16", {}, "older than Ampere"),
+        ((9, 0), "float16", {"model_type": "gemma3_text"}, "overflow float16"),
+    ],
+)
+def test_the_dtype_and_kernels_suit_the_card(monkeypatch, capability, dtype, config, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(place, "find_spec", bool)
+    if isinstance(expected, str):
+        with pytest.raises(ModelError, match=expected):
+            place.choose_place("auto", dtype, Settings("", config))
+    else:
+        found = place.choose_place("auto", dtype, Settings("", config))
+        assert (found.device.type, found.dtype, found.uses_triton) == ("cuda", *expected)

@@ -1,0 +1,72 @@
+"""Parity and invariance for the torch back end, on whichever device and dtype the options name."""
+
+import numpy as np
+import torch
+
+from plancha import LLM, SamplingParams
+from tests.support.logits import all_logits, answers
+from tests.support.models import load_transformers, log_softmax, random_tokens
+from tests.support.parity import assert_matches_transformers
+
+ROOMY = {"max_model_len": 640, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs": 8}
+
+
+def load(folder, **options):
+    return LLM(folder, backend="torch", **ROOMY | options)
+
+
+def engine_of(llm):
+    return llm._generator.engine
+
+
+def check_parity_in_float32(folder, device):
+    prompts = [random_tokens(length, length) for length in (1, 40, 330)]
+    ours, theirs = load(folder, device=device, dtype="float32"), load_transformers(folder)
+    assert_matches_transformers(ours, theirs.to(device), prompts)
+
+
+def check_parity_in_16_bits(folder, backend, length=330):
+    """Ours strays from transformers in float32 at most twice as far as it does itself in our type.
+
+    The median token decides, as at any other a router's near tie may go the other way.
+    """
+    tokens, place = random_tokens(length), backend.place
+
+    def theirs(dtype):
+        model = load_transformers(folder, dtype).to(place.device)
+        with torch.no_grad():
+            return (
+                model(torch.tensor([tokens], device=place.device)).logits[0].float().cpu().numpy()
+            )
+
+    def stray(logits):
+        return np.median(np.abs(log_softmax(logits) - exact).mean(axis=1))
+
+    exact = log_softmax(theirs(torch.float32))
+    ours, allowed = (
+        stray(all_logits(backend, tokens, (length - 30, 1, 9))),
+        stray(theirs(place.dtype)),
+    )
+    assert ours <= 2 * allowed, f"logprobs are off by {ours:.4f}, and theirs by {allowed:.4f}"
+    return ours / allowed
+
+
+def crowd(new_tokens=40, longest=300):
+    """Jobs that share prefixes up to the edges of pages and segments."""
+    lengths = [longest, longest - 10, 70, longest * 256 // 300, 3, longest]
+    sampling = {"max_tokens": new_tokens, "top_p": 0.9, "logprobs": 2, "ignore_eos": True}
+    return [
+        (random_tokens(shared) + random_tokens(5, seed), SamplingParams(seed=seed, **sampling))
+        for seed, shared in enumerate(lengths)
+    ]
+
+
+def check_invariance(folder, new_tokens=110, **options):
+    """In company, preempted, from either tier and in graphs, the bits are as when alone."""
+    lone = engine_of(load(folder, enable_prefix_caching=False, enforce_eager=True, **options))
+    jobs, page_bytes = crowd(new_tokens), lone.backend.page_bytes
+    cramped = {"kv_cache_memory_bytes": 20 * page_bytes, "kv_host_bytes": 60 * page_bytes}
+    crowded = engine_of(load(folder, max_num_batched_tokens=37, **cramped, **options))
+    together = answers(crowded, jobs, range(len(jobs)))
+    assert together == [answers(lone, [job])[0] for job in jobs]
+    assert crowded.scheduler.preemptions and crowded.tier.restored
