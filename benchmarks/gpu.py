@@ -6,7 +6,6 @@ Triton, NumPy, tokenizers and transformers.
 
 # ruff: noqa: E402
 import argparse
-import gc
 import json
 import logging
 import multiprocessing
@@ -27,10 +26,11 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 import torch
 import transformers
 
-from plancha import ModelError, SamplingParams, machine
+from plancha import SamplingParams, machine
 from plancha.backends.torch.place import choose_place, usable_devices
 from plancha.engine.loader import start_engine
 from plancha.engine.options import EngineOptions
+from plancha.engine.torch_loader import release_memory
 from plancha.files import write_atomically
 from plancha.weights.settings import Settings
 from tests.support import engine_checks
@@ -82,11 +82,10 @@ def architecture(device, name):
 def attempt(check, *arguments):
     torch.set_num_threads(2)
     try:
+        release_memory()
         check(*arguments)
     except Exception:
         return traceback.format_exc()
-    finally:
-        tidy()
     return None
 
 
@@ -123,12 +122,6 @@ def run_tests(device, shape, pattern):
             if done % 25 == 0 or done == len(tests):
                 print(f"{done} of {len(tests)} tests have run; {len(failures)} failed", flush=True)
     return failures
-
-
-def tidy():
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def timed(device, work):
@@ -209,7 +202,7 @@ def against_transformers(device, shape, rounds):
 
 def measure(device, shape, ceiling, rounds):
     dense, figures = against_transformers(device, shape, rounds)
-    tidy()
+    release_memory()
     coded = start(device, transformers_model("meta", **shape), "MXFP4")
     speed, coded_speed = in_turns(
         rounds, lambda: run_ours(dense, 1)[1], lambda: run_ours(coded, 1)[1]
@@ -240,13 +233,13 @@ def main():
     ceiling, figures = bandwidth(device), {}
     print(f"Memory bandwidth: {ceiling / 1e9:.0f} GB/s", flush=True)
     for name, shape in shapes.items():
-        tidy()
+        release_memory()
         print(f"{name}, with ratios to transformers' generate:", flush=True)
         try:
             figures[name] = measure(device, shape, ceiling, max(1, arguments.rounds))
-        except (ModelError, torch.OutOfMemoryError) as error:
-            failures[name] = str(error)
-            print(f"  not measured: {error}")
+        except Exception:
+            failures[name] = traceback.format_exc()
+            print(f"NOT MEASURED\n{failures[name]}")
         for figure, value in figures.get(name, {}).items():
             target = TARGETS.get(figure) if name == "Qwen3-8B" else None
             verdict = f"  ({'meets' if value >= target else 'MISSES'} {target})" if target else ""

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from plancha.machine import available_memory, usable_threads
+from plancha.machine import available_memory, may_have_gpu, usable_threads
 
 GIB = 1 << 30
 
@@ -51,3 +51,13 @@ def test_threads_follow_affinity_and_quota(root, cgroup, files, threads):
 )
 def test_memory_follows_the_container(root, cgroup, files, gibibytes):
     assert available_memory(root(cgroup, files)) == gibibytes * GIB
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"), [("nvidiactl", True), ("dxg", True), ("null", False)]
+)
+def test_a_gpu_is_suspected_from_its_drivers_device(tmp_path, monkeypatch, device, expected):
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev" / device).touch()
+    assert may_have_gpu(tmp_path) is expected

@@ -102,6 +102,17 @@ def test_the_host_tier_gives_back_what_the_pool_has_lost(tiny_model):
     assert outcome(llm) == (first, 128)
 
 
+def test_paused_requests_wait_in_the_host_tier(tiny_model):
+    page = engine_of(roomy := load(tiny_model)).backend.page_bytes
+    sizes = {"kv_cache_memory_bytes": 8 * page, "kv_host_bytes": 40 * page, "max_model_len": 128}
+    llm = load(tiny_model, scheduling_policy="slo", ttft_target=1e-9, tbt_target=1e-9, **sizes)
+    prompts = [random_tokens(70 + seed, seed) for seed in range(5)]
+    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, ignore_eos=True)
+    ours, expected = ([r.outputs for r in each.generate(prompts, params)] for each in (llm, roomy))
+    assert ours == expected
+    assert engine_of(llm).scheduler.preemptions and engine_of(llm).tier.restored
+
+
 def test_pages_on_disk_serve_the_same_model_and_no_other(tiny_model, tmp_path):
     def started(model=tiny_model, **options):
         llm = load(model, kv_disk_dir=tmp_path / "pages", **options)

@@ -21,7 +21,7 @@ def gpu(monkeypatch):
     """A machine that seems to have one. What is sent there runs on the CPU."""
     monkeypatch.delenv("PLANCHA_NO_GPU")
     monkeypatch.setattr(machine, "may_have_gpu", lambda: True)
-    monkeypatch.setattr(place, "usable_devices", lambda: ["mps", "cpu"])
+    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["mps", "cpu"])
     monkeypatch.setattr(
         torch_loader, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest)
     )
@@ -54,6 +54,12 @@ def test_a_gpu_is_passed_over_by_the_variable_or_without_the_extra(tiny_model, g
 def test_what_only_the_cpu_can_do_goes_there_aloud(tiny_model, gpu, caplog):
     assert backend_of(tiny_model, kv_policy="h2o") is CpuBackend
     assert "not on the GPU: the torch back end has no kv_policy h2o" in caplog.text
+
+
+def test_a_gpu_that_pytorch_cannot_use_is_passed_over_aloud(tiny_model, gpu, monkeypatch, caplog):
+    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["cpu"])
+    assert backend_of(tiny_model) is CpuBackend
+    assert "not on the GPU: PyTorch cannot use it" in caplog.text
 
 
 def test_a_draft_model_follows_the_main_one_to_the_cpu(tiny_model, gpu):

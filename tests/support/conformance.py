@@ -236,6 +236,25 @@ def experts(subject, chosen, normalise, activation, name):
     )
 
 
+@case()
+def experts_spoil_no_neighbour(subject):
+    """A token whose numbers have overflowed gets no next token, and the others go on."""
+    x, layers = activations(64)[:9], [layer(64, 64, seed=at) for at in range(3)]
+    mixture = Experts(layer(3, 64), layers, layers, layers, SILU, 2, normalise=True)
+    draws = [Draw(row, Sampling(row % 2, top_p=0.9), logprobs=1) for row in range(len(x))]
+
+    def drawn():
+        backend = subject.open(Recipe(lambda ops, x: ops.experts(x, mixture, x), (x,)), pages=1)
+        with np.errstate(all="ignore"):
+            return backend.run(Batch([Chunk([0] * len(x), 0, [0])], draws))
+
+    sound = drawn()
+    x[7:, 5] = torch.nan
+    *others, odd, even = drawn()
+    assert odd.token < 0 and even.token < 0
+    assert [each.token for each in others] == [each.token for each in sound[:7]]
+
+
 def turned(x, rope):
     """`x` is [token, head, dim]."""
     pairs, positions = len(rope.frequencies), torch.arange(len(x))[:, None, None]

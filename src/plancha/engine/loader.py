@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 from plancha import machine
@@ -32,6 +33,7 @@ from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
     from plancha.backends.torch.backend import TorchBackend
+    from plancha.engine.torch_loader import Loaded
     from plancha.kv.events import KvEvents
 
 logger = logging.getLogger(__name__)
@@ -100,33 +102,32 @@ def open_events(options: EngineOptions) -> "KvEvents | None":
 
 def _load_on_torch(
     model: Model, config: Settings, options: EngineOptions, draft: Model | None, partner: Any
-) -> "tuple[TorchBackend, int, EngineOptions] | None":
+) -> "Loaded | None":
     """None if the cpu back end should run it. Unasked, a GPU takes only what it can run."""
     is_asked = options.backend == "torch" or options.device in ("cuda", "mps")
     is_left_open = options.backend == options.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
     if not (is_asked or (is_left_open and machine.may_have_gpu() and _has_extra())):
         return None
+    loader = None
     try:
-        options = replace(options, backend="torch")
-        _import_torch()
-        from plancha.backends.torch.place import usable_devices
-        from plancha.engine import torch_loader
-
-        if not is_asked and usable_devices() == ["cpu"]:
+        options, loader = replace(options, backend="torch"), _torch_loader()
+        if not (is_asked or loader.finds_gpu()):
             raise ModelError("PyTorch cannot use it")
-        return torch_loader.load(model, config, options, draft, partner)
+        return cast("Loaded", loader.load(model, config, options, draft, partner))
     except ModelError as error:
         if is_asked:
             raise
         logger.warning("Running on the CPU, and not on the GPU: %s", error)
-        return None
+    if loader:
+        loader.release_memory()
+    return None
 
 
 def _has_extra() -> bool:
     return bool(find_spec("torch") and (sys.platform == "darwin" or find_spec("triton")))
 
 
-def _import_torch() -> None:
+def _torch_loader() -> ModuleType:
     remedy = "the torch back end needs an extra: pip install 'plancha[gpu]'"
     try:
         found = str(import_module("torch").__version__)
@@ -134,6 +135,7 @@ def _import_torch() -> None:
         raise ModelError(f"{remedy} ({first_line(error)})") from error
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < _LEAST_TORCH:
         raise ModelError(f"{remedy} (PyTorch {found} is too old)")
+    return import_module("plancha.engine.torch_loader")
 
 
 def _open_tiers(

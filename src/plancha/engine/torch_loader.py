@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from plancha import machine
 from plancha.backends.ops import Model
 from plancha.backends.torch.backend import TorchBackend
 from plancha.backends.torch.graphs import graph_sizes
-from plancha.backends.torch.place import Place, choose_place
+from plancha.backends.torch.place import Place, choose_place, usable_devices
 from plancha.backends.torch.sampler import DRAWS_AT_ONCE
 from plancha.backends.torch.trace import Trace
 from plancha.engine.options import EngineOptions
@@ -31,14 +32,23 @@ _ACTIVATION_BYTES = 24
 _SAMPLING_BYTES = 64
 
 
+class Loaded(NamedTuple):
+    backend: TorchBackend
+    context: int
+    options: EngineOptions  # with the device's own defaults
+
+
+def finds_gpu() -> bool:
+    return usable_devices() != ["cpu"]
+
+
 def load(
     model: Model,
     config: Settings,
     options: EngineOptions,
     draft: Model | None,
     partner: TorchBackend | None,
-) -> tuple[TorchBackend, int, EngineOptions]:
-    """The back end, the context length that it has room for, and the options as it settled them."""
+) -> Loaded:
     place = partner.place if partner else choose_place(options.device, options.dtype, config)
     threads = options.threads or machine.usable_threads()
     if place.device.type == "cpu":
@@ -75,7 +85,13 @@ def load(
         for stack, matrix in trace.matrices.items()
     )
     log_memory(needs, formats, pages, context)
-    return backend, context, options
+    return Loaded(backend, context, options)
+
+
+def release_memory() -> None:
+    """That of a model which was dropped, or which failed to start."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -97,11 +113,9 @@ def _explained(place: Place) -> Iterator[None]:
 def _graph_rows(place: Place, options: EngineOptions) -> int:
     if not place.uses_triton or options.enforce_eager:
         return 0
-    return (
-        options.step_tokens
-        if options.speculative_config
-        else min(options.max_num_seqs, options.step_tokens)
-    )
+    if options.speculative_config is not None:
+        return options.step_tokens
+    return min(options.max_num_seqs, options.step_tokens)
 
 
 def _needs(trace: Trace, options: EngineOptions) -> Needs:
@@ -139,8 +153,7 @@ def _room(
 
 def _cuda_room(options: EngineOptions) -> int:
     """As in vLLM, the share is of the card's whole memory, and a cache size overrides it."""
-    gc.collect()  # an earlier model may still hold its memory
-    torch.cuda.empty_cache()
+    release_memory()
     free, total = torch.cuda.mem_get_info()
     if options.kv_cache_memory_bytes:
         return free

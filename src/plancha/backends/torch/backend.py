@@ -16,6 +16,7 @@ from plancha.backends.torch.matrices import load_matrices
 from plancha.backends.torch.sampler import draw_tokens
 from plancha.backends.torch.step import Step
 from plancha.backends.torch.trace import Adapter, Trace, Value
+from plancha.errors import ModelError
 from plancha.weights.formats import Floats
 
 # Between them, these reach every shape of tile and both ways of splitting a sum.
@@ -55,8 +56,13 @@ class TorchBackend:
             self.run(Batch([Chunk([0], 0, [0])] * rows, draws))
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
-        with self._turn:
-            return Adapter(updates, self.place)
+        try:
+            with self._turn:
+                return Adapter(updates, self.place)
+        except torch.OutOfMemoryError as error:
+            raise ModelError(
+                "the GPU has no room for the adapter; lower gpu_memory_utilization or max_loras"
+            ) from error
 
     def run(self, batch: Batch) -> list[Drawn]:
         with self._turn:
@@ -96,7 +102,7 @@ class TorchBackend:
             start, rows = 0, []
             for size in sizes:
                 if piece := tokens[start : start + min(size, max_tokens)]:
-                    chunk = Chunk(piece, start, range(self.pages))
+                    chunk = Chunk(piece, start, range(-(-length // PAGE_TOKENS)))
                     self.run(Batch([chunk], [Draw(row) for row in range(len(piece))]))
                     rows.append(self.logits.tobytes())
                     start += len(piece)
