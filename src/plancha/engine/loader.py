@@ -43,6 +43,8 @@ _LEAST_TORCH = (2, 11)
 
 def open_network(model: str, options: EngineOptions) -> tuple[Checkpoint, Model]:
     checkpoint = open_checkpoint(model, options.revision)
+    if options.asks_for_torch:  # so that a missing device is found before the weights are fetched
+        _torch_loader().choose_place(options.device, options.dtype, checkpoint.config)
     # An embedding model may have no head, and its logits go unused.
     changes = {"tie_word_embeddings": True} if options.runner == "pooling" else {}
     checkpoint.config = with_overrides(
@@ -104,7 +106,7 @@ def _load_on_torch(
     model: Model, config: Settings, options: EngineOptions, draft: Model | None, partner: Any
 ) -> "Loaded | None":
     """None if the cpu back end should run it. Unasked, a GPU takes only what it can run."""
-    is_asked = options.backend == "torch" or options.device in ("cuda", "mps")
+    is_asked = options.asks_for_torch
     is_left_open = options.backend == options.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
     if not (is_asked or (is_left_open and machine.may_have_gpu() and _has_extra())):
         return None

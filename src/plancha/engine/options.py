@@ -110,6 +110,10 @@ class EngineOptions:
         return self.max_num_batched_tokens or STEP_TOKENS
 
     @property
+    def asks_for_torch(self) -> bool:
+        return self.backend == "torch" or self.device in ("cuda", "mps")
+
+    @property
     def is_on_ray(self) -> bool:
         return self.pipeline_parallel_size * self.tensor_parallel_size > 1
 
@@ -228,7 +232,7 @@ class EngineOptions:
             "instruction_set": self.instruction_set,
             "tuned schedules": self.schedule not in ("auto", "default"),
         }
-        if self.backend == "torch" or self.device in ("cuda", "mps"):
+        if self.asks_for_torch:
             _refuse({f"the torch back end has no {name}": used for name, used in lacking.items()})
 
 
