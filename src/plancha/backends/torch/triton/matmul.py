@@ -150,6 +150,7 @@ def _multiply(
     STAGES: tl.constexpr,
 ) -> None:
     """The grid is tiles of tokens, tiles of outputs, and either parts or experts."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
     own = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     matrix_rows, is_output, layer = own, own < outputs, tl.program_id(2)
     if members is not None:
@@ -180,13 +181,13 @@ def _multiply(
                         is_weight = is_output[:, None] & is_dim[None, :]
                         weights = tl.load(starts + dims[None, :], is_weight, 0.0)
                     else:
-                        parts = codes, scales, zeros, offsets, all_rows, x
+                        matrix = codes, scales, zeros, offsets, all_rows
                         weights = _decode(
-                            parts, matrix_rows, is_output, step, run, CODING, GROUP, RUN
+                            matrix, matrix_rows, is_output, step, run, CODING, GROUP, RUN, DTYPE
                         )
                     is_input = is_row[None, :] & is_dim[:, None]
                     taken = tl.load(inputs + dims[:, None], is_input, 0.0)
-                    sums = tl.dot(weights.to(taken.dtype), taken, sums, input_precision="ieee")
+                    sums = tl.dot(weights.to(DTYPE), taken, sums, input_precision="ieee")
             total = total + sums if IS_IN_PARTS else sums
 
         places = rows[None, :] * outputs + own[:, None]
@@ -248,10 +249,11 @@ def _embed(
     ROWS: tl.constexpr,
 ) -> None:
     rows, step = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    parts, is_row = (codes, scales, zeros, offsets, all_rows, out), rows < count
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    matrix, is_row = (codes, scales, zeros, offsets, all_rows), rows < count
     tokens = tl.load(ids + rows, is_row, 0)
     for run in tl.static_range(_STEP // RUN):
-        weights = _decode(parts, tokens, is_row, step, run, CODING, GROUP, RUN)
+        weights = _decode(matrix, tokens, is_row, step, run, CODING, GROUP, RUN, DTYPE)
         dims = step * _STEP + run * RUN + tl.arange(0, RUN)[None, :]
         is_there = is_row[:, None] & (dims < columns)
         tl.store(out + rows[:, None] * columns + dims, weights.to(tl.float32) * scale, is_there)
@@ -259,7 +261,7 @@ def _embed(
 
 @triton.jit
 def _decode(
-    parts: tl.tuple,
+    matrix: tl.tuple,
     rows: tl.tensor,
     is_row: tl.tensor,
     step: tl.tensor,
@@ -267,10 +269,10 @@ def _decode(
     CODING: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Some rows' weights in one run of a step. The compiler merges the loads that runs share."""
-    codes, scales, zeros, offsets, all_rows, x = parts
-    dtype: tl.constexpr = x.dtype.element_ty
+    codes, scales, zeros, offsets, all_rows = matrix
     bits: tl.constexpr = 8 if CODING == "int8" or CODING == "e4m3" else 4
     starts = codes + (step * all_rows + rows).to(tl.int64)[:, None] * (_STEP * bits // 32)
     own = RUN_INDEX * bits // 16 * (RUN // 2) + tl.arange(0, RUN // 2)[None, :]
@@ -278,10 +280,10 @@ def _decode(
     place = all_rows, rows, is_row, step
     index: tl.constexpr = RUN_INDEX * RUN // GROUP
     factors = _of_group(scales, place, index, GROUP)
-    if factors.dtype == dtype and dtype == tl.bfloat16:
+    if factors.dtype == DTYPE and factors.dtype == tl.bfloat16:
         # MXFP4 alone has such scales. Its products with them are exact, and go two at a time.
         halves = _side_by_side(words & 0x80008000 | words >> 6 & 0x01C001C0)
-        weights = halves.to(dtype, bitcast=True) * tl.full((1, 1), 2.0**126, tl.float32).to(dtype)
+        weights = halves.to(DTYPE, bitcast=True) * tl.full((1, 1), 2.0**126, tl.float32).to(DTYPE)
         weights *= factors
     else:
         found = levels(_side_by_side(as_halves(words, CODING)), CODING)
