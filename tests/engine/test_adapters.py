@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams
+from plancha.lab.kv_compare import METHODS
+from tests.kv.test_together import PAIRS, options_for
 from tests.support.adapters import write_adapter
 from tests.support.architectures import write_architecture
 from tests.support.backends import INSTRUCTION_SETS
@@ -32,6 +34,15 @@ def adapters(tiny_model, tmp_path_factory):
     for seed, (folder, modules) in enumerate(zip(folders, targets, strict=True)):
         write_adapter(tiny_model, folder, seed, target_modules=modules, r=3 + 20 * seed)
     return folders
+
+
+@pytest.fixture(scope="module")
+def deep_adapters(deep_model, tmp_path_factory):
+    """None, and two that change the keys and values."""
+    folders = [tmp_path_factory.mktemp("adapter") for _ in range(2)]
+    for seed, folder in enumerate(folders):
+        write_adapter(deep_model, folder, seed)
+    return [None, *map(lora, folders)]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +119,45 @@ def test_bits_do_not_depend_on_the_other_adapters_in_the_batch(
 
     together = answers(picks, threads=3, pages=pages, max_num_batched_tokens=chunk)
     assert together == [answers([pick])[0] for pick in picks]
+
+
+@pytest.mark.parametrize("method", METHODS + PAIRS)
+def test_every_kv_method_keeps_adapters_apart(
+    deep_model, deep_calibration, deep_adapters, tmp_path, method
+):
+    model, options = open_model(deep_model), options_for(method, deep_calibration, tmp_path)
+    disk = {} if "h2o" in method else {"kv_disk_dir": tmp_path}
+    params = SamplingParams(seed=1, max_tokens=50, ignore_eos=True)
+
+    def answers(requests, **changes):
+        engine = WatchedEngine(model, **options | changes)
+        found = engine.answers(
+            [(PROMPT, params, each and engine.adapters.get(each)) for each in requests]
+        )
+        if engine.tier:
+            engine.tier.store.flush()
+        return found
+
+    expected = [answers([each])[0] for each in deep_adapters]
+    assert expected[0] != expected[1] != expected[2]
+    for _ in ("writing to the disk", "reading from it"):
+        assert answers(deep_adapters * 2, pages=20, max_num_batched_tokens=47, **disk) == (
+            expected * 2
+        )
+
+
+def test_a_peer_gives_pages_only_for_the_same_adapter(tiny_model, adapters):
+    def ask(llm, adapter):
+        [result] = llm.generate(PROMPT, GREEDY, lora_request=adapter)
+        return result.outputs, result.num_cached_tokens
+
+    giver = LLM(tiny_model, kv_peer_key="k" * 32, kv_peer_address="127.0.0.1:0")
+    first, _ = ask(giver, lora(adapters[0]))
+    address = str(giver._generator.engine.tier.address)
+    taker = LLM(tiny_model, kv_peer_key="k" * 32, kv_peers=[address])
+    assert ask(taker, None)[1] == ask(taker, lora(adapters[1], 2))[1] == 0
+    again, cached = ask(taker, lora(adapters[0], 3))
+    assert again == first and cached >= 64
 
 
 def test_the_cache_goes_by_an_adapters_content(tiny_model, adapters, tmp_path):
