@@ -22,7 +22,7 @@ from tests.support.adapters import write_adapter
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.conformance import CASES, SERVING_CASES
 from tests.support.engine_checks import engine_of
-from tests.support.logits import open_model
+from tests.support.logits import all_logits, open_model
 from tests.support.models import edited_copy, random_tokens, write_model
 from tests.support.parity import assert_matches_transformers
 from tests.support.subjects import torch_subject
@@ -64,6 +64,33 @@ def test_adapters_match_peft_and_keep_their_bits_in_company(tiny_model, tmp_path
     alone = [outcome(llm, lora_request=adapter)[0] for adapter in adapters]
     assert [result.outputs[0].logprobs for result in together] == alone * 2
     assert alone[0] != alone[1] != alone[2]
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+def test_odd_sizes_give_the_same_bits_in_pieces(tmp_path, threads):
+    """With MKL, unaligned rows are a risk on AMD's CPUs, and a tile's last rows with AVX2."""
+    folder = write_model(tmp_path / "base", head_dim=10, intermediate_size=33)
+    write_adapter(folder, tmp_path / "lora", r=5)
+    engine, before = engine_of(load(folder)), torch.get_num_threads()
+    adapter = engine.adapters.get(LoRARequest("odd", 1, str(tmp_path / "lora"))).prepared
+    torch.set_num_threads(threads)
+    try:
+        whole, in_pieces = (
+            all_logits(engine.backend, PROMPT[:40], pieces, adapter=adapter).tobytes()
+            for pieces in (40, (1, 2, 3))
+        )
+    finally:
+        torch.set_num_threads(before)
+    assert whole == in_pieces
+
+
+def test_attention_needs_no_library_to_treat_a_tiles_rows_alike(monkeypatch):
+    def uneven(left, right):
+        return (left @ right) * (1 + torch.arange(left.shape[1])[:, None] % 3 * 2**-23)
+
+    monkeypatch.setattr(torch, "bmm", uneven)
+    for name in ("attend_far", "attend with a window and sinks"):
+        CASES[name](torch_subject(torch.float32))
 
 
 def test_a_grammar_is_kept(tiny_model):

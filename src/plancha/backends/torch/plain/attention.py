@@ -1,6 +1,7 @@
 """Paged attention in plain ops: a tile of queries against a segment of keys at a time.
 
-Segments lie at fixed positions, and one that a query cannot see leaves its sums unchanged.
+Tiles and segments lie at fixed positions, as BLAS may order a row's sum by its place in the tile.
+A segment that a query cannot see leaves its sums unchanged.
 """
 
 from collections.abc import Iterator
@@ -101,12 +102,12 @@ def _plan(step: Step, window: int) -> _Plan:
     places: list[int] = []
     segments: list[_Segment] = []
     for chunk in step.chunks:
-        count = len(chunk.tokens)
-        # The last token stands in for those that a tile lacks.
-        offsets = np.arange(count + -count % TILE_ROWS).clip(max=count - 1)
+        count, before = len(chunk.tokens), chunk.start % TILE_ROWS
+        # The first and last tokens stand in for those that a tile lacks.
+        offsets = np.arange(-before, count + -(before + count) % TILE_ROWS).clip(0, count - 1)
         positions, first = chunk.start + offsets.reshape(-1, TILE_ROWS), len(sources) // TILE_ROWS
         segments += _segments(chunk, positions, first, window, device)
-        own = range(len(sources), len(sources) + count)
+        own = range(len(sources) + before, len(sources) + before + count)
         sources += (len(places) + offsets).tolist()
         places += own
     return _Plan(

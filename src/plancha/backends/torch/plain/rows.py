@@ -54,8 +54,9 @@ def rotate(x: torch.Tensor, angles: torch.Tensor, head_dim: int) -> torch.Tensor
 
 
 def multiply(x: torch.Tensor, matrix: Matrix, finish: Finish) -> torch.Tensor:
-    weights = matrix.parts["codes"].T
-    y = by_tiles(lambda tile: tile @ weights, x).float()
+    # This way round, tokens are the lanes of BLAS's vectors, which it treats alike. As rows, they
+    # would be summed in an order that depends on their alignment and on their place in the tile.
+    y = by_tiles(lambda tile: (matrix.parts["codes"] @ tile.T).T, x).float()
     for addend in (finish.update, finish.bias):
         y = y if addend is None else y + addend
     if finish.operand is None:
