@@ -133,6 +133,7 @@ def test_the_rendered_arguments_start_a_server_that_passes_its_probes(tiny_model
         ports = {port: str(free_port()) for port in ("8000", "50051", "5600", "5557")}
         here = ports | {"tcp://*": "@tcp://127.0.0.1"}
         here |= dict.fromkeys(("0.0.0.0", "$(POD_IP)", "plancha-chat-peers"), "127.0.0.1")
+        here["cuda"] = "cpu"  # the tests have no card
         pattern = rf"({'|'.join(map(re.escape, here))})(?!\d)"
         model, *flags = container["args"]
         flags = [re.sub(pattern, lambda match, to=here: to[match[0]], each) for each in flags]
