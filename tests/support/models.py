@@ -84,9 +84,9 @@ def write_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB
     return folder
 
 
-def load_transformers(folder, dtype=torch.float32):
+def load_transformers(folder, dtype=torch.float32, attention="eager"):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager"
+        folder, dtype=dtype, attn_implementation=attention
     ).eval()
 
 

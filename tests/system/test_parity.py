@@ -1,5 +1,6 @@
 """Real weights, against transformers in float32 and against the reference back end."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import openai
@@ -15,6 +16,9 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.servers import launched
 from tests.support.texts import AWKWARD, PROSE, QUESTIONS
 
+# Eager attention takes several times as long over these prompts.
+their_model = partial(load_transformers, attention="sdpa")
+
 
 def varied_prompts(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -29,7 +33,7 @@ def varied_prompts(folder):
 def test_greedy_tokens_and_logprobs_are_transformers(name):
     prompts = varied_prompts(download(name))
     assert len(prompts) >= 20 and sum(len(prompt) > 2000 for prompt in prompts) >= 2
-    gap, differing = assert_matches_transformers(LLM(name), load_transformers(name), prompts, 32)
+    gap, differing = assert_matches_transformers(LLM(name), their_model(name), prompts, 32)
     print(
         f"{name}: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ"
     )
@@ -39,7 +43,7 @@ def test_greedy_tokens_and_logprobs_are_transformers(name):
 def test_other_real_models_match_transformers(name):
     prompts = [*QUESTIONS[:3], *AWKWARD[:4], PROSE[:2000]]
     llm = LLM(name, kv_cache_memory_bytes=2 << 30)
-    gap, differing = assert_matches_transformers(llm, load_transformers(name), prompts)
+    gap, differing = assert_matches_transformers(llm, their_model(name), prompts)
     print(f"{name}: largest logprob gap {gap:.4f}; {differing} tokens differ")
     assert (
         llm.generate(AWKWARD[3])[0].prompt_token_ids
@@ -80,7 +84,7 @@ def test_the_torch_back_ends_server_matches_transformers(small_model):
     flags = "--backend", "torch", "--device", "cpu", "--dtype", "float32"
     with launched(SMALL, *flags) as (url, _, log):
         assert "plain PyTorch in float32 on cpu" in log and "not yet run on hardware" in log
-        prompts, theirs = varied_prompts(small_model), load_transformers(small_model)
+        prompts, theirs = varied_prompts(small_model), their_model(small_model)
         gap, differing = assert_matches_transformers(Served(url), theirs, prompts, 32)
     print(f"torch: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ")
 
@@ -88,7 +92,7 @@ def test_the_torch_back_ends_server_matches_transformers(small_model):
 def test_the_check_fails_for_a_planted_rope_base(small_model, tmp_path):
     planted = LLM(edited_copy(small_model, tmp_path, rope_theta=90_000))
     with pytest.raises(AssertionError, match=r"logprobs differ|clearly better"):
-        assert_matches_transformers(planted, load_transformers(small_model), QUESTIONS)
+        assert_matches_transformers(planted, their_model(small_model), QUESTIONS)
 
 
 @pytest.mark.parametrize("quantization", ["q8", "q4"])
