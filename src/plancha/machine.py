@@ -1,5 +1,6 @@
 """How much CPU and memory this process may use, in a container or out of one."""
 
+import ctypes
 import os
 import platform
 import re
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 ROOT = Path("/")
+_OMP_PAUSE_SOFT = 1
 
 
 def usable_threads(root: Path = ROOT) -> int:
@@ -20,6 +22,15 @@ def usable_threads(root: Path = ROOT) -> int:
             case [quota, period] if quota.isdigit():
                 limits.append(max(1, int(quota) // int(period)))
     return min(limit or 1 for limit in limits)
+
+
+def dismiss_workers() -> None:
+    """End the threads that PyTorch's OpenMP keeps for this one, as another may run the steps.
+
+    With more of them than cores, GNU's puts them to sleep after each op, which halves the speed.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def available_memory(root: Path = ROOT) -> int:

@@ -1,7 +1,10 @@
 """The engine's features on the torch back end's plain ops."""
 
 import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from plancha import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
-from plancha.backends.batch import Batch, Chunk, Draw
+from plancha.backends.batch import Batch, Chunk, Draw, LowRank
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.torch.place import Place
 from plancha.backends.torch.plain import attention
@@ -25,6 +28,7 @@ from tests.support.engine_checks import engine_of
 from tests.support.logits import all_logits, open_model
 from tests.support.models import edited_copy, random_tokens, write_model
 from tests.support.parity import assert_matches_transformers
+from tests.support.servers import wait_until
 from tests.support.subjects import torch_subject
 
 load = partial(engine_checks.load, device="cpu", dtype="float32")
@@ -91,6 +95,26 @@ def test_attention_needs_no_library_to_treat_a_tiles_rows_alike(monkeypatch):
     monkeypatch.setattr(torch, "bmm", uneven)
     for name in ("attend_far", "attend with a window and sinks"):
         CASES[name](torch_subject(torch.float32))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_leaves_no_idle_workers_to_slow_the_steps(tiny_model):
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    def load_and_count():
+        before = threads()
+        backend = engine_of(
+            load(tiny_model, threads=2, speculative_config={"method": "ngram"})
+        ).backend
+        wait_until(lambda: threads() <= before, 5)
+        large = np.ones((2, 400, 400))
+        backend.prepare_adapter([LowRank(*large)])
+        wait_until(lambda: threads() <= before, 5)
+
+    load(tiny_model)  # which starts the libraries' own lasting threads
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(load_and_count).result()
 
 
 def test_a_grammar_is_kept(tiny_model):

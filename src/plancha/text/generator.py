@@ -14,6 +14,7 @@ from plancha.engine.params import SamplingParams
 from plancha.engine.request import Constraint, Event, Request
 from plancha.engine.speculation.config import SpeculativeConfig
 from plancha.errors import ModelError, RequestError, first_line
+from plancha.machine import dismiss_workers
 from plancha.text.choice import Choice, Delta
 from plancha.text.dialects import Dialect
 from plancha.text.drafting import open_draft, start_speculator
@@ -97,6 +98,7 @@ class Generator:
                 engine.speculator = start_speculator(speculation, engine, draft)
         except OSError as error:
             raise ModelError(f"cannot read {model}: {first_line(error)}") from error
+        dismiss_workers()
         if "max_tokens" in defaults:
             defaults["max_tokens"] = min(defaults["max_tokens"], engine.max_model_len)
         return cls(engine, vocabulary, defaults, checkpoint, only_pools=only_pools)

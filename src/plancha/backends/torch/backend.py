@@ -17,6 +17,7 @@ from plancha.backends.torch.sampler import draw_tokens
 from plancha.backends.torch.step import Step
 from plancha.backends.torch.trace import Adapter, Trace, Value
 from plancha.errors import ModelError
+from plancha.machine import dismiss_workers
 from plancha.weights.formats import Floats
 
 # Between them, these reach every shape of tile and both ways of splitting a sum.
@@ -63,6 +64,8 @@ class TorchBackend:
             raise ModelError(
                 "the GPU has no room for the adapter; lower gpu_memory_utilization or max_loras"
             ) from error
+        finally:
+            dismiss_workers()
 
     def run(self, batch: Batch) -> list[Drawn]:
         with self._turn:
