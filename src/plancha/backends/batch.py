@@ -128,6 +128,9 @@ class LocalBackend(Backend, Protocol):
     @property
     def page_bytes(self) -> int: ...
 
+    @property
+    def kv_bytes(self) -> int: ...
+
     def page(self, index: int) -> memoryview:
         """Any thread may call this."""
 

@@ -54,7 +54,7 @@ def start_speculator(config: SpeculativeConfig, engine: Engine, draft: Model | N
 
 def _model_drafter(model: Model, engine: Engine) -> ModelDrafter:
     backend, options = cast(LocalBackend, engine.backend), engine.options
-    kv_bytes = int(backend.pages * backend.page_bytes * DRAFT_KV_SHARE)
+    kv_bytes = int(backend.kv_bytes * DRAFT_KV_SHARE)
     own_options = EngineOptions(
         backend=options.backend,
         enforce_eager=options.enforce_eager and options.backend == "torch",

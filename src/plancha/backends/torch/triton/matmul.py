@@ -195,10 +195,9 @@ def _multiply(
         if partials is not None:
             tl.store(partials + layer * count * outputs + places, total, is_there)
         else:
-            if update is not None:
-                total += tl.load(update + places, is_there)
-            if bias is not None:
-                total += tl.load(bias + matrix_rows, is_output)[:, None]
+            total = _with_addends(
+                total, update, places, is_there, bias, matrix_rows[:, None], is_output[:, None]
+            )
             _finish(total, operand, out, places, is_there, slope, cubic, limit, shift, IS_ACTIVATED)
 
 
@@ -224,10 +223,7 @@ def _add_parts(
     total = tl.zeros((16, 64), tl.float32)
     for part in tl.range(parts, num_stages=4):
         total += tl.load(partials + part * count * outputs + places, is_there, 0.0)
-    if update is not None:
-        total += tl.load(update + places, is_there)
-    if bias is not None:
-        total += tl.load(bias + own, own < outputs)
+    total = _with_addends(total, update, places, is_there, bias, own, own < outputs)
     _finish(total, operand, out, places, is_there, slope, cubic, limit, shift, IS_ACTIVATED)
 
 
@@ -313,6 +309,24 @@ def _of_group(
         word = tl.load(part.to(tl.pointer_type(tl.int32)) + at, is_row, 0)
         found = (word >> INDEX % 2 * 16).to(tl.int16).to(part.dtype.element_ty, bitcast=True)
     return found[:, None]
+
+
+@triton.jit
+def _with_addends(
+    total: tl.tensor,
+    update: tl.tensor,
+    places: tl.tensor,
+    is_there: tl.tensor,
+    bias: tl.tensor,
+    outputs: tl.tensor,
+    is_output: tl.tensor,
+) -> tl.tensor:
+    """Small and large steps must add these in the same order."""
+    if update is not None:
+        total += tl.load(update + places, is_there)
+    if bias is not None:
+        total += tl.load(bias + outputs, is_output)
+    return total
 
 
 @triton.jit
