@@ -5,7 +5,12 @@ import torch
 
 from plancha import LLM, SamplingParams
 from tests.support.logits import all_logits, answers
-from tests.support.models import load_transformers, log_softmax, random_tokens
+from tests.support.models import (
+    load_transformers,
+    log_softmax,
+    random_tokens,
+    transformers_logprobs,
+)
 from tests.support.parity import assert_matches_transformers
 
 ROOMY = {"max_model_len": 640, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs": 8}
@@ -33,38 +38,31 @@ def check_parity_in_16_bits(folder, backend, length=330):
     tokens, place = random_tokens(length), backend.place
 
     def theirs(dtype):
-        model = load_transformers(folder, dtype).to(place.device)
-        with torch.no_grad():
-            return (
-                model(torch.tensor([tokens], device=place.device)).logits[0].float().cpu().numpy()
-            )
+        return transformers_logprobs(load_transformers(folder, dtype).to(place.device), tokens)
 
-    def stray(logits):
-        return np.median(np.abs(log_softmax(logits) - exact).mean(axis=1))
+    def stray(logprobs):
+        return np.median(np.abs(logprobs - exact).mean(axis=1))
 
-    exact = log_softmax(theirs(torch.float32))
-    ours, allowed = (
-        stray(all_logits(backend, tokens, (length - 30, 1, 9))),
-        stray(theirs(place.dtype)),
-    )
+    exact = theirs(torch.float32)
+    ours = stray(log_softmax(all_logits(backend, tokens, (length - 30, 1, 9))))
+    allowed = stray(theirs(place.dtype))
     assert ours <= 2 * allowed, f"logprobs are off by {ours:.4f}, and theirs by {allowed:.4f}"
-    return ours / allowed
 
 
-def crowd(new_tokens=40, longest=300):
+def crowd():
     """Jobs that share prefixes up to the edges of pages and segments."""
-    lengths = [longest, longest - 10, 70, longest * 256 // 300, 3, longest]
-    sampling = {"max_tokens": new_tokens, "top_p": 0.9, "logprobs": 2, "ignore_eos": True}
+    lengths = [300, 290, 70, 256, 3, 300]
+    sampling = {"max_tokens": 110, "top_p": 0.9, "logprobs": 2, "ignore_eos": True}
     return [
         (random_tokens(shared) + random_tokens(5, seed), SamplingParams(seed=seed, **sampling))
         for seed, shared in enumerate(lengths)
     ]
 
 
-def check_invariance(folder, new_tokens=110, **options):
+def check_invariance(folder, **options):
     """In company, preempted, from either tier and in graphs, the bits are as when alone."""
     lone = engine_of(load(folder, enable_prefix_caching=False, enforce_eager=True, **options))
-    jobs, page_bytes = crowd(new_tokens), lone.backend.page_bytes
+    jobs, page_bytes = crowd(), lone.backend.page_bytes
     cramped = {"kv_cache_memory_bytes": 20 * page_bytes, "kv_host_bytes": 60 * page_bytes}
     crowded = engine_of(load(folder, max_num_batched_tokens=37, **cramped, **options))
     together = answers(crowded, jobs, range(len(jobs)))

@@ -95,7 +95,7 @@ def transformers_logprobs(model, tokens, last=0):
     with torch.no_grad():
         ids = torch.tensor([tokens], device=model.device)
         logits = model(ids, logits_to_keep=last, use_cache=False).logits[0]
-    return logits.log_softmax(-1).cpu().numpy()
+    return logits.float().log_softmax(-1).cpu().numpy()
 
 
 def edited_copy(model, folder, filename="config.json", **changes):

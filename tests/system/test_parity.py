@@ -16,7 +16,7 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.servers import launched
 from tests.support.texts import AWKWARD, PROSE, QUESTIONS
 
-# Eager attention takes several times as long over these prompts.
+# Eager attention is slower over long prompts.
 their_model = partial(load_transformers, attention="sdpa")
 
 
