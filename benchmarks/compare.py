@@ -1,6 +1,7 @@
 """Plancha against llama.cpp and OpenVINO GenAI on one GGUF file, in turns."""
 
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -23,6 +24,9 @@ Contestant = Callable[[list[Json]], Json]
 
 _NAMES = ["solo", "prefill", "chat16", "agent16", "deep"]
 _VOCABULARY = 30_000
+
+# This and the benchmarks that import it measure the CPU, even beside a GPU.
+os.environ["PLANCHA_NO_GPU"] = "1"
 
 
 @contextmanager

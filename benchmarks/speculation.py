@@ -61,7 +61,9 @@ def main(
     forgetful = (
         {"suffix_decoding_max_cached_requests": 0} if config.get("method") == "suffix" else {}
     )
-    generator = Generator.load(model, EngineOptions(speculative_config=config | forgetful))
+    generator = Generator.load(
+        model, EngineOptions(backend="cpu", speculative_config=config | forgetful)
+    )
     engine, speculator = generator.engine, generator.engine.speculator
     for name in names:
         ratios, tally = [], speculator.tally
