@@ -148,6 +148,15 @@ def test_server_switches():
     assert ": keep-alive\n\n" in response.text
 
 
+@pytest.mark.filterwarnings("error:.*root_path")
+@pytest.mark.parametrize("prefix", ["/llm", ""])
+def test_a_proxy_may_keep_or_strip_the_root_path(prefix):
+    with serving(scripted_generator([50]), root_path="/llm/", api_key=["k"]) as url:
+        assert httpx.get(f"{url}{prefix}/health").status_code == 200
+        refused = httpx.post(f"{url}{prefix}/v1/messages", json={}, headers={"x-api-key": "k"})
+    assert (refused.status_code, refused.json()["type"]) == (400, "error")
+
+
 def test_the_template_gets_the_requests_variables():
     template = "{{ tone }} {{ enable_thinking }} {{ documents[0].text }} {{ messages[0].content }}"
     options = {"default_chat_template_kwargs": {"tone": "dry"}, "trust_request_chat_template": True}

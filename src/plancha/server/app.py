@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from plancha.errors import PlanchaError
 from plancha.server.api_keys import ApiKeys
 from plancha.server.errors import anthropic_error, openai_error, tgi_error
-from plancha.server.middleware import EchoRequestId, RequireKey, route_path
+from plancha.server.middleware import EchoRequestId, RequireKey, SetRootPath, route_path
 from plancha.server.routes import add_routes
 from plancha.server.service import Service
 from plancha.server.wire import json_response
@@ -33,12 +33,14 @@ def create_app(
                 await stack.enter_async_context(companion)
             yield
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None, root_path=options.root_path.rstrip("/"))
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
     add_routes(app, service)
     for kind in (PlanchaError, ValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     if options.api_key:
         app.add_middleware(RequireKey, keys=ApiKeys(options.api_key))
+    if options.root_path:
+        app.add_middleware(SetRootPath, root_path=options.root_path)
     if options.enable_request_id_headers:
         app.add_middleware(EchoRequestId)
     # Added last, it runs first: a browser's preflight carries no key.

@@ -18,6 +18,17 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(root) if path.startswith(f"{root}/") else path
 
 
+class SetRootPath:
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app = app
+        self._root_path = root_path.rstrip("/")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Set in place, as the handler of unexpected errors runs outside this and reads it too.
+        scope["root_path"] = self._root_path
+        await self._app(scope, receive, send)
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
