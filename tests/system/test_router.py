@@ -19,6 +19,8 @@ from tests.support.servers import answers_ok, free_port, launched, running, scra
 from tests.support.texts import PROSE
 
 DOCUMENTS = ["".join(random.Random(at).choices("abcdefgh ", k=400)) for at in range(9)]
+# As docs/fleets.md advises. By default the router runs out of tries before it shuns a replica.
+FAILOVER = "--cb-failure-threshold", 3, "--retry-max-retries", 10
 
 
 @contextmanager
@@ -106,7 +108,7 @@ def test_a_replica_that_is_stopped_under_load_loses_no_request(tiny_model, polic
     with (
         replica(tiny_model) as (one, first, _),
         replica(tiny_model) as (two, second, _),
-        router("--worker-urls", one, two, "--policy", policy) as url,
+        router("--worker-urls", one, two, "--policy", policy, *FAILOVER) as url,
         ThreadPoolExecutor(len(DOCUMENTS)) as clients,
     ):
         load = [clients.submit(keep_asking, url, each) for each in DOCUMENTS]
@@ -124,6 +126,20 @@ def test_a_replica_that_is_stopped_under_load_loses_no_request(tiny_model, polic
         finally:
             done.set()
         assert [len(set(each.result())) for each in load] == [1] * len(DOCUMENTS)
+
+
+def test_a_lone_client_outlives_the_replica_that_has_its_prefix(tiny_model):
+    """Every retry goes to that replica, and no other client's failures help to open its breaker."""
+    with (
+        replica(tiny_model) as (one, first, _),
+        replica(tiny_model) as (two, second, _),
+        router("--worker-urls", one, two, "--policy", "cache_aware", *FAILOVER) as url,
+    ):
+        expected = complete(url, DOCUMENTS[0])["choices"]
+        victim = first if scrape(one)["prompt_tokens_total"] else second
+        victim.terminate()
+        assert victim.wait(30) == 0
+        assert complete(url, DOCUMENTS[0])["choices"] == expected
 
 
 def test_prefill_and_decode_give_the_bits_of_one_server():
