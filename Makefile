@@ -14,8 +14,14 @@ run: $(SERVER)
 test: $(DEVELOPER)
 	$(BIN)/pytest --ignore tests/system $(ARGS)
 
+# PyTorch's idle threads would otherwise spin on the core that the other worker needs.
 test-system: $(DEVELOPER)
-	$(BIN)/pytest tests/system --durations 10 $(ARGS)
+ifdef ARGS
+	$(BIN)/pytest tests/system $(ARGS)
+else
+	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/system -m parallel -n 2 --dist loadfile --durations 10
+	$(BIN)/pytest tests/system -m "not parallel"
+endif
 
 lint: $(DEVELOPER)
 	$(BIN)/ruff check

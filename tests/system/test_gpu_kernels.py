@@ -22,6 +22,8 @@ from tests.support.logits import answers, open_model
 from tests.support.models import random_tokens
 from tests.support.subjects import on_torch, torch_subject
 
+pytestmark = pytest.mark.parallel
+
 fake_card = pytest.importorskip("tests.support.fake_card")  # Triton is only for Linux
 
 CHECKOUT = Path(__file__).parents[2]

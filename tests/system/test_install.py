@@ -13,6 +13,8 @@ import pytest
 from tests.support.models import MEDIUM
 from tests.support.servers import answers_ok, launched, resident_bytes
 
+pytestmark = pytest.mark.parallel
+
 CHECKOUT = Path(__file__).parents[2]
 MEGABYTE = 10**6
 

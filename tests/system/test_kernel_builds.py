@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.backends import INSTRUCTION_SETS
 
+pytestmark = pytest.mark.parallel
+
 SOURCE = Path(__file__).parents[1] / "native"
 
 

@@ -28,6 +28,8 @@ from tests.support.models import load_transformers, mean_kl, random_tokens
 from tests.support.parity import assert_matches_transformers
 from tests.support.texts import AWKWARD, PROSE
 
+pytestmark = pytest.mark.parallel
+
 RELEASE = "0.3.38"
 # What the converter does not record, so that no reader of its files could match.
 CHANGES = {

@@ -10,6 +10,8 @@ import pytest
 from tests.support.models import SMALL
 from tests.support.servers import launched
 
+pytestmark = pytest.mark.parallel
+
 TASK = """
 task: capitals
 dataset_path: json

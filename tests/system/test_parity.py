@@ -16,6 +16,8 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.servers import launched
 from tests.support.texts import AWKWARD, PROSE, QUESTIONS
 
+pytestmark = pytest.mark.parallel
+
 # Eager attention is slower over long prompts.
 their_model = partial(load_transformers, attention="sdpa")
 
