@@ -124,7 +124,14 @@ FIXED_SETTINGS = {
     "sharded": ["false"],
     "tokenizer-mode": ["auto"],
 }
-_LISTS = ("api-key", "served-model-name", "allowed-origins", "lora-modules", "kv-peers")
+_LISTS = (
+    "api-key",
+    "served-model-name",
+    "allowed-origins",
+    "allowed-hosts",
+    "lora-modules",
+    "kv-peers",
+)
 # To vLLM these name what a checkpoint already is, which Plancha reads from its config.
 _STORED_QUANTIZATIONS = re.compile(r"(awq|gptq|modelopt)\w*|compressed-tensors|gguf|marlin")
 # TGI takes each flag from the environment too. HOSTNAME is left out, as containers set it.

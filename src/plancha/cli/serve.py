@@ -5,6 +5,7 @@ import logging
 from contextlib import AbstractAsyncContextManager
 from dataclasses import fields
 from importlib.util import find_spec
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,6 @@ def serve(
     own = {
         each.name: options.pop(each.name) for each in fields(ServerOptions) if each.name in options
     }
-    settings = ServerOptions(names=served_model_name or [model], root=model, **own)
     check_certificate(ssl_certfile, ssl_keyfile)
     grpc_port = port if grpc and grpc_port is None else grpc_port
     if grpc_port is not None:
@@ -118,6 +118,9 @@ def serve(
             raise PlanchaError("gRPC needs an extra: pip install 'plancha[grpc]'")
         bind(host, grpc_port).close()
     listeners = [] if grpc else [bind(host, port)]
+    is_local = all(ip_address(each.getsockname()[0]).is_loopback for each in listeners)
+    names = served_model_name or [model]
+    settings = ServerOptions(names=names, root=model, is_local=is_local, **own)
 
     # Start-up makes only objects that stay, so collecting garbage would just delay it.
     gc.disable()

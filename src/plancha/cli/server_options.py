@@ -54,6 +54,11 @@ _PARAMETERS = [
     click.option(
         "--allowed-origins", multiple=True, help="Web origins that may call the API, or *."
     ),
+    click.option(
+        "--allowed-hosts",
+        multiple=True,
+        help="Host names that a server on loopback with no key answers to, beside localhost, or *.",
+    ),
     click.option("--root-path", default="", help="The prefix that a proxy puts before every path."),
     click.option(
         "--max-num-queued-reqs",

@@ -13,6 +13,8 @@ class ServerOptions:
     root: str  # where the model came from
     api_key: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
+    allowed_hosts: Sequence[str] = ()
+    is_local: bool = True  # whether HTTP is served on a loopback address
     root_path: str = ""
     max_num_queued_reqs: int = 4096
     max_input_tokens: int | None = None
