@@ -24,11 +24,29 @@ _CONTINUE_HERE = "\ue000continue\ue001"
 
 class ChatTemplate:
     def __init__(
-        self, source: str | None, special_tokens: Mapping[str, str], dialect: Dialect | None = None
+        self,
+        source: str | None,
+        special_tokens: Mapping[str, str],
+        dialect: Dialect | None = None,
+        *,
+        tool_source: str | None = None,
     ) -> None:
         self.source = source
         self.dialect = dialect or Dialect.choose(source or "")
         self._special_tokens = special_tokens
+        self._tool_source = tool_source
+
+    def changed(
+        self, source: str | None, calls: str | None = None, reasoning: str | None = None
+    ) -> "ChatTemplate":
+        """With another source, or with named parsers."""
+        tool_source, source = None if source else self._tool_source, source or self.source
+        dialect = Dialect.choose(source or "", calls, reasoning)
+        return ChatTemplate(source, self._special_tokens, dialect, tool_source=tool_source)
+
+    def suited_to(self, tools: object) -> "ChatTemplate":
+        """The model's `tool_use` template, if there are tools and it has one."""
+        return self.changed(self._tool_source) if tools and self._tool_source else self
 
     def render(
         self,

@@ -14,12 +14,18 @@ from plancha.weights.settings import Settings, read_text
 # Templates' names for special tokens, and GGUF's.
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
+_TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
+
 
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
     special_tokens: dict[str, str]
     chat_template: str | None
+    tool_template: str | None = None  # for conversations that offer tools
 
     def end_tokens(self) -> set[int]:
         token = self.tokenizer.token_id(self.special_tokens.get("eos_token", ""))
@@ -40,9 +46,8 @@ def _from_gguf(metadata: Settings) -> Vocabulary:
         for token in metadata.items(f"tokenizer.ggml.{role}_token_id", int, [])
         if 0 <= token < 1 << 31
     }
-    return Vocabulary(
-        tokenizer, special_tokens, metadata.text("tokenizer.chat_template", "") or None
-    )
+    keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+    return Vocabulary(tokenizer, special_tokens, *(metadata.text(key, "") or None for key in keys))
 
 
 def _from_folder(checkpoint: FolderCheckpoint) -> Vocabulary:
@@ -54,16 +59,18 @@ def _from_folder(checkpoint: FolderCheckpoint) -> Vocabulary:
         match config.values.get(name):
             case str(piece) | {"content": str(piece)}:
                 special_tokens[name] = piece
-    template_file = checkpoint.find("chat_template.jinja")
-    template = read_text(template_file) if template_file else _configured_template(config)
-    return Vocabulary(tokenizer, special_tokens, template)
+    files = {name: checkpoint.find(filename) for name, filename in _TEMPLATE_FILES.items()}
+    # As in transformers, templates in files replace all of those in the config.
+    found = {name: read_text(file) for name, file in files.items() if file}
+    templates = found if "default" in found else _configured_templates(config) | found
+    return Vocabulary(tokenizer, special_tokens, *map(templates.get, _TEMPLATE_FILES))
 
 
-def _configured_template(config: Settings) -> str | None:
+def _configured_templates(config: Settings) -> dict[str, str]:
     if not isinstance(config.values.get("chat_template"), list):
-        return config.text("chat_template", "") or None
+        return {"default": text} if (text := config.text("chat_template", "")) else {}
     named = (Settings(config.origin, entry) for entry in config.items("chat_template", dict))
-    return next((each.text("template") for each in named if each.text("name") == "default"), None)
+    return {each.text("name"): each.text("template") for each in named}
 
 
 def _load(origin: str, build: Callable[[], tokenizers.Tokenizer]) -> Tokenizer:
