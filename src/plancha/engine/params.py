@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -23,8 +23,8 @@ _WHOLE_NUMBERS = {
     "min_tokens": (0, sys.maxsize),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, sys.maxsize),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "logprobs": (-1, sys.maxsize),
+    "prompt_logprobs": (-1, sys.maxsize),
 }
 _OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs")
 _NUMBERS = {
@@ -74,6 +74,7 @@ class SamplingParams:
 
     A temperature of 0 is greedy. `max_tokens=None` allows the rest of the context, and 0 only
     scores the prompt. With a `seed`, choice i of `n` is the answer that seed + i gives alone.
+    -1 `logprobs` or `prompt_logprobs` are those of every token.
     """
 
     n: int = 1
@@ -132,6 +133,15 @@ class SamplingParams:
     def clone(self) -> "SamplingParams":
         """An independent copy, checked again in case a field was changed after construction."""
         return SamplingParams(**deepcopy(vars(self)))
+
+    def for_model(self, vocab_size: int, max_logprobs: int) -> "SamplingParams":
+        """These parameters, with each count of logprobs a plain number within the limit."""
+        params = self
+        for name in ("logprobs", "prompt_logprobs"):
+            asked = getattr(self, name)
+            if asked and (count := logprob_count(name, asked, vocab_size, max_logprobs)) != asked:
+                setattr(params := copy(params), name, count)
+        return params
 
     def _check_numbers(self) -> None:
         for name, bounds in _WHOLE_NUMBERS.items():
@@ -193,6 +203,20 @@ class SamplingParams:
         for key, value in rule.items():
             least = 2 if key == "min_count" and rule.get("max_pattern_size") else 0
             _check_range("repetition_detection", value, Integral, least, 1024)
+        if rule.get("min_pattern_size", 0) > rule.get("max_pattern_size", 0):
+            raise RequestError(
+                "repetition_detection's min_pattern_size is more than its max_pattern_size",
+                "repetition_detection",
+            )
+
+
+def logprob_count(name: str, asked: int, vocab_size: int, most: int) -> int:
+    """How many of the likeliest tokens a field asks for. -1 asks for them all."""
+    if not 0 <= (count := vocab_size if asked == -1 else asked) <= most:
+        raise RequestError(
+            f"{name} must be from 0 to {most}, which is --max-logprobs, not {brief(asked)}", name
+        )
+    return min(count, vocab_size)
 
 
 def _check_range(name: str, value: float, kind: type, low: float, high: float) -> None:
