@@ -45,6 +45,9 @@ def test_threads_follow_affinity_and_quota(root, cgroup, files, threads):
     [
         ("0::/", {"memory.max": "max"}, 64),
         ("0::/a/b", {"a/memory.max": 3 * GIB, "a/memory.stat": f"anon {GIB}\nfile {GIB}\n"}, 2),
+        ("0::/", {"memory.max": "max", "memory.high": 4 * GIB}, 4),
+        ("0::/", {"memory.max": 3 * GIB, "memory.high": "max"}, 3),
+        ("0::/a/b", {"a/b/memory.max": 8 * GIB, "a/memory.high": 6 * GIB}, 6),
         ("4:memory:/", {"memory/memory.limit_in_bytes": 2**63 - 4096}, 64),
         ("4:memory:/", {"memory/memory.limit_in_bytes": 5 * GIB}, 5),
     ],
@@ -57,7 +60,8 @@ def test_memory_follows_the_container(root, cgroup, files, gibibytes):
     ("device", "expected"), [("nvidiactl", True), ("dxg", True), ("null", False)]
 )
 def test_a_gpu_is_suspected_from_its_drivers_device(tmp_path, monkeypatch, device, expected):
-    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("platform.system", lambda: "Darwin")  # which is no sign of one
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev" / device).touch()
     assert may_have_gpu(tmp_path) is expected

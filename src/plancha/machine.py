@@ -38,11 +38,12 @@ def available_memory(root: Path = ROOT) -> int:
     free = _counters(root / "proc/meminfo").get("MemAvailable:")
     limits = [free << 10 if free else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups(root, "memory"):
-        match _words(group / "memory.max", group / "memory.limit_in_bytes"):
-            case [limit] if limit.isdigit():
-                # Cached files do not count as used: the kernel drops them under pressure.
-                usage = _counters(group / "memory.stat")
-                limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
+        # Past memory.high nothing is killed, but the process is throttled almost to a stop.
+        names = "memory.max", "memory.high", "memory.limit_in_bytes"
+        for limit in filter(str.isdigit, _words(*(group / name for name in names))):
+            # Cached files do not count as used: the kernel drops them under pressure.
+            usage = _counters(group / "memory.stat")
+            limits.append(int(limit) - usage.get("anon", usage.get("total_rss", 0)))
     return max(0, min(limits))
 
 
@@ -55,9 +56,8 @@ def processor_name(root: Path = ROOT) -> str:
 
 
 def may_have_gpu(root: Path = ROOT) -> bool:
-    """A quick look for NVIDIA's driver or Apple's chips, as importing PyTorch takes seconds."""
-    is_apple = (platform.system(), platform.machine()) == ("Darwin", "arm64")
-    return is_apple or any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg"))
+    """A quick look for NVIDIA's driver, as importing PyTorch takes seconds."""
+    return any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg"))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

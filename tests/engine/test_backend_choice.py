@@ -1,5 +1,6 @@
 import logging
 import sys
+import warnings
 
 import pytest
 import torch
@@ -21,7 +22,7 @@ def gpu(monkeypatch):
     """A machine that seems to have one. What is sent there runs on the CPU."""
     monkeypatch.delenv("PLANCHA_NO_GPU")
     monkeypatch.setattr(machine, "may_have_gpu", lambda: True)
-    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["mps", "cpu"])
+    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["cuda", "cpu"])
     monkeypatch.setattr(
         torch_loader, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest)
     )
@@ -60,6 +61,49 @@ def test_a_gpu_that_pytorch_cannot_use_is_passed_over_aloud(tiny_model, gpu, mon
     monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["cpu"])
     assert backend_of(tiny_model) is CpuBackend
     assert "not on the GPU: PyTorch cannot use it" in caplog.text
+
+
+def test_metal_is_taken_only_when_asked_for(tiny_model, gpu, monkeypatch):
+    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["mps", "cpu"])
+    assert backend_of(tiny_model) is CpuBackend
+    assert backend_of(tiny_model, backend="torch") is TorchBackend
+
+
+def fail(*_, **__):
+    raise RuntimeError("CUDA error: no kernel image\nCompile with TORCH_USE_CUDA_DSA")
+
+
+def not_numbers(backend):
+    return (backend._logits * torch.nan).numpy()
+
+
+def warn_of_the_driver():
+    warnings.warn("The NVIDIA driver on your system is too old\nSee its site", stacklevel=1)
+    return ["cpu"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "reason"),
+    [
+        (torch_loader, "usable_devices", warn_of_the_driver, "driver on your system is too old"),
+        (torch_loader, "usable_devices", fail, "no kernel image"),
+        (torch_loader, "choose_place", fail, "no kernel image"),
+        (TorchBackend, "run", fail, "no kernel image"),
+        (TorchBackend, "is_invariant", lambda *_: False, "would depend on the batch"),
+        (TorchBackend, "logits", property(not_numbers), "not numbers"),
+    ],
+)
+def test_a_gpu_that_fails_to_start_is_left_with_one_line(
+    tiny_model, gpu, monkeypatch, caplog, owner, name, fault, reason
+):
+    monkeypatch.setattr(owner, name, fault)
+    monkeypatch.setattr(torch.cuda, "empty_cache", fail)
+    assert backend_of(tiny_model) is CpuBackend
+    [line] = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+    assert line.startswith("Running on the CPU") and reason in line and "\n" not in line
+    if owner is TorchBackend:
+        with pytest.raises(ModelError, match=reason):
+            LLM(tiny_model, backend="torch")
 
 
 def test_a_draft_model_follows_the_main_one_to_the_cpu(tiny_model, gpu):

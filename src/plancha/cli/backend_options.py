@@ -12,7 +12,7 @@ _PARAMETERS = [
         "--backend",
         default="auto",
         type=click.Choice(BACKENDS, case_sensitive=False),
-        help="auto takes torch if there is a GPU and the extra `gpu`.",
+        help="auto takes torch if there is an NVIDIA GPU and the extra `gpu`.",
     ),
     click.option(
         "--device",

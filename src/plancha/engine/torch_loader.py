@@ -2,11 +2,13 @@
 
 import gc
 import logging
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from plancha import machine
@@ -39,7 +41,14 @@ class Loaded(NamedTuple):
 
 
 def finds_gpu() -> bool:
-    return usable_devices() != ["cpu"]
+    """Whether there is one to take unasked. Metal never is, as it expands quantised weights."""
+    # A driver that is too old is reported in a warning, which belongs in the one line that we log.
+    with warnings.catch_warnings(record=True) as remarks, _explained("cuda"):
+        warnings.simplefilter("always")
+        is_found = "cuda" in usable_devices()
+    if remarks and not is_found:
+        raise ModelError(f"PyTorch cannot use it: {remarks[0].message}".splitlines()[0])
+    return is_found
 
 
 def load(
@@ -49,16 +58,15 @@ def load(
     draft: Model | None,
     partner: TorchBackend | None,
 ) -> Loaded:
-    place = partner.place if partner else choose_place(options.device, options.dtype, config)
+    with _explained("the GPU"):
+        place = partner.place if partner else choose_place(options.device, options.dtype, config)
     threads = options.threads or machine.usable_threads()
     if place.device.type == "cpu":
         torch.set_num_threads(threads)
     if place.is_cuda and not options.max_num_batched_tokens:
         options = replace(options, max_num_batched_tokens=_CUDA_STEP_TOKENS)
-    if not partner:
-        logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
 
-    with _explained(place):
+    with _explained(place.device):
         trace = Trace(model, place, options.kv_layout())
         needs = _needs(trace, options)
         guest = _needs(Trace(draft, place), options) if draft else None
@@ -67,7 +75,6 @@ def load(
         sized = replace(options, gpu_memory_utilization=1) if place.is_cuda else options
         pages, context = size_pool(model.max_positions, needs, room, sized)
         backend = TorchBackend(trace, pages=pages, threads=threads)
-        logger.info("Kernels: %s", place)
         if rows := _graph_rows(place, options):
             logger.info(
                 "Compiling kernels and capturing CUDA graphs; the first start takes longest"
@@ -80,6 +87,11 @@ def load(
                 f"{place} gave other bits for a prompt in pieces than for the same prompt whole, "
                 "so answers would depend on the batch; try another dtype, or the cpu back end"
             )
+        if np.isnan(backend.logits).any():  # which would have the same bits every time
+            raise ModelError(f"{place} gave logits that are not numbers; try another dtype")
+    if not partner:
+        logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
+    logger.info("Kernels: %s", place)
     formats = (
         stack[0].format.name if matrix.coding != "dense" else place.dtype_name
         for stack, matrix in trace.matrices.items()
@@ -91,11 +103,12 @@ def load(
 def release_memory() -> None:
     """That of a model which was dropped, or which failed to start."""
     gc.collect()
-    torch.cuda.empty_cache()
+    with suppress(RuntimeError):  # after a kernel's fault, every call to CUDA fails
+        torch.cuda.empty_cache()
 
 
 @contextmanager
-def _explained(place: Place) -> Iterator[None]:
+def _explained(device: torch.device | str) -> Iterator[None]:
     """Drivers, compilers and allocators each have errors of their own."""
     try:
         yield
@@ -103,11 +116,11 @@ def _explained(place: Place) -> Iterator[None]:
         raise
     except torch.OutOfMemoryError as error:
         raise ModelError(
-            f"{place.device} ran out of memory while starting; "
+            f"{device} ran out of memory while starting; "
             "lower gpu_memory_utilization or max_num_batched_tokens"
         ) from error
     except Exception as error:
-        raise ModelError(f"cannot start on {place.device}: {first_line(error)}") from error
+        raise ModelError(f"cannot start on {device}: {first_line(error)}") from error
 
 
 def _graph_rows(place: Place, options: EngineOptions) -> int:
