@@ -4,23 +4,28 @@ import io
 import logging
 import os
 import sys
+from importlib import import_module
 
 import click
 
-from plancha.cli.bench import bench
-from plancha.cli.chat import chat
-from plancha.cli.claims import claims
-from plancha.cli.critic import critic
-from plancha.cli.drift import drift
-from plancha.cli.kv import kv
-from plancha.cli.plan import plan
-from plancha.cli.serve import serve
-from plancha.cli.tune import tune
+from plancha.cli.first_process import leave_pid_1
 from plancha.errors import PlanchaError
+
+_COMMANDS = ["bench", "chat", "claims", "critic", "drift", "kv", "plan", "serve", "tune"]
+
+
+class _LazyGroup(click.Group):
+    """Each command is imported when it is named, so that `main` starts at once."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{name}"), name) if name in _COMMANDS else None
 
 
 @click.group(
-    commands=[serve, chat, bench, tune, kv, plan, drift, claims, critic],
+    cls=_LazyGroup,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "show_default": True,
@@ -33,6 +38,7 @@ def plancha() -> None:
 
 
 def main() -> None:
+    leave_pid_1()
     # These libraries would size their own pools by the host's cores, not by the CPU quota.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

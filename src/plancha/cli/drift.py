@@ -189,9 +189,7 @@ def watch(
     except OSError as error:
         raise PlanchaError(f"cannot listen on {host}, port {port}: {error}") from error
     click.echo(f"Metrics at http://{host}:{server.server_port}/metrics", err=True)
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit()
-    )  # a container's first process has no default
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # it is how a watch ends, so no failure
     while True:
         watching.round(
             lambda: (
