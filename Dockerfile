@@ -15,6 +15,8 @@ RUN case "$EXTRAS" in *gpu*) apt-get update && apt-get install -y --no-install-r
 RUN groupadd --gid 10001 plancha && useradd --uid 10001 --gid 10001 --home-dir /cache --create-home plancha
 COPY --from=build /opt/plancha /opt/plancha
 ENV PATH=/opt/plancha/bin:$PATH HOME=/cache
+# GKE mounts NVIDIA's driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 VOLUME /cache

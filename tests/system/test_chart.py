@@ -70,8 +70,6 @@ def api(tmp_path_factory):
             for kind in CUSTOM_KINDS:
                 path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
                 client.post(path, json=definition(*kind)).raise_for_status()
-            runtime = {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
-            client.post("/apis/node.k8s.io/v1/runtimeclasses", json=runtime).raise_for_status()
             wait_until(lambda: client.get("/apis/keda.sh/v1alpha1").is_success)
             client.environment = os.environ | {
                 "KUBECONFIG": str(home / "none"),
@@ -155,6 +153,38 @@ def test_no_rule_of_the_network_policy_admits_everyone():
     assert len(rules) == 2
 
 
+@pytest.mark.parametrize(
+    ("values", "surge", "unavailable"),
+    [
+        ({}, 1, 0),
+        (VARIANTS["autoscaled"], 1, 0),
+        (VARIANTS["gpu"], 0, 1),
+        ({"resources": {"limits": {"nvidia.com/gpu": 1}}}, 0, 1),
+        ({"cache": {"persistent": True, "accessMode": "ReadWriteOnce"}}, 0, 1),
+        (VARIANTS["gpu"] | {"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": 0}}, "25%", 0),
+    ],
+)
+def test_an_update_waits_for_nothing_that_the_old_pod_holds(values, surge, unavailable):
+    [deployment] = render(values, "Deployment")
+    update = deployment["spec"]["strategy"]["rollingUpdate"]
+    assert update == {"maxSurge": surge, "maxUnavailable": unavailable}
+
+
+@pytest.mark.parametrize("named", [{}, {"runtimeClassName": "nvidia"}])
+def test_a_pod_with_a_gpu_must_use_it_and_has_only_the_runtime_class_that_is_named(named):
+    [deployment] = render({"gpu": {"enabled": True} | named}, "Deployment")
+    pod = deployment["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    assert pod.get("runtimeClassName") == named.get("runtimeClassName")
+    assert container["resources"]["limits"] == {"cpu": 4, "memory": "8Gi", "nvidia.com/gpu": 1}
+    assert "--device=cuda" in container["args"]
+
+
+def test_a_key_that_is_not_given_is_not_set_empty():
+    [secret] = render({"secrets": {"hfToken": "t", "apiKey": ""}}, "Secret")
+    assert list(secret["data"]) == ["HF_TOKEN"]
+
+
 def test_each_pool_scales_by_itself():
     [scaler] = render(VARIANTS["disaggregated"], "HorizontalPodAutoscaler")
     pools = render(VARIANTS["disaggregated"], "Deployment")
@@ -166,6 +196,7 @@ def test_each_pool_scales_by_itself():
     ("values", "complaint"),
     [
         ({"replica": 2}, "replica"),
+        ({"rollingUpdate": {"maxSurge": 0}}, "maxUnavailable"),
         ({"autoscaling": {"kind": "vpa"}}, "kind"),
         ({"peers": {"enabled": True}}, "need secrets.peerKey"),
         ({"secrets": {"peerKey": "short"}}, "peerKey"),

@@ -1,5 +1,6 @@
 """The systemd units."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,17 @@ def folder(tmp_path):
 def test_systemd_finds_no_fault(folder, name):
     result = subprocess.run(["systemd-analyze", "verify", folder / name], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_the_drop_in_for_a_gpu_opens_its_devices(folder):
+    (folder / "plancha.service.d").mkdir()
+    shutil.copy(UNITS / "gpu.conf", folder / "plancha.service.d")
+    command = ["systemd-analyze", "verify", folder / "plancha.service"]
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+    debugging = os.environ | {"SYSTEMD_LOG_LEVEL": "debug"}
+    settings = subprocess.run(command, capture_output=True, text=True, env=debugging).stdout
+    assert "ExecPaths: /var/cache/private/plancha" in settings
+    assert "PrivateDevices: no" in settings
 
 
 def test_systemd_rates_the_sandbox_as_tight(folder):

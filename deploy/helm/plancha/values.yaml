@@ -24,9 +24,15 @@ podLabels: {}
 # DoNotSchedule makes the spread over hosts a rule.
 whenUnsatisfiable: ScheduleAnyway
 
+# A Deployment's maxSurge and maxUnavailable. By default a new pod starts before an old one stops,
+# unless it needs what the old one holds: a GPU, or a claim of this chart's that is not shared.
+rollingUpdate: {}
+
 gpu:
+  # Asks for `count` of nvidia.com/gpu, and passes --device=cuda.
   enabled: false
-  runtimeClassName: nvidia
+  # nvidia, where that is not the nodes' default runtime, as on k3s. EKS and GKE have no such class.
+  runtimeClassName: ""
   count: 1
 
 service:

@@ -1,4 +1,3 @@
 # The image must be built with the extra `gpu`.
-args: [--device, cuda]
 gpu: {enabled: true}
 tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]

@@ -4,6 +4,13 @@
 {{- fail "peers and disaggregation need secrets.peerKey, or secrets.existingSecret" }}
 {{- end }}
 {{- range $role, $pool := include "plancha.pools" . | fromYaml }}
+{{- $limits := .resources.limits | default dict }}
+{{- if .gpu.enabled }}
+{{- $_ := set .resources "limits" (merge (dict "nvidia.com/gpu" .gpu.count) $limits) }}
+{{- end }}
+{{- /* A new pod would wait for ever for what only the old one can give up. */}}
+{{- $holdsClaim := and .cache.persistent (not .cache.existingClaim) (hasPrefix "ReadWriteOnce" .cache.accessMode) }}
+{{- $stopsFirst := or .gpu.enabled (hasKey $limits "nvidia.com/gpu") $holdsClaim }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -16,7 +23,7 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add .probes.startupSeconds 300 }}
   strategy:
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    rollingUpdate: {{ .rollingUpdate | default (dict "maxSurge" (ternary 0 1 $stopsFirst) "maxUnavailable" (ternary 1 0 $stopsFirst)) | toJson }}
   selector:
     matchLabels: {{- include "plancha.selector" $ | nindent 6 }}
       llm-d.ai/role: {{ $role }}
@@ -37,9 +44,8 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .drain.delaySeconds .drain.timeoutSeconds 15 }}
-      {{- if .gpu.enabled }}
+      {{- if and .gpu.enabled .gpu.runtimeClassName }}
       runtimeClassName: {{ .gpu.runtimeClassName | quote }}
-      {{- $_ := set .resources "limits" (merge (dict "nvidia.com/gpu" .gpu.count) (.resources.limits | default dict)) }}
       {{- end }}
       imagePullSecrets: {{ toJson .image.pullSecrets }}
       nodeSelector: {{ toJson .nodeSelector }}
@@ -69,6 +75,9 @@ spec:
             - --port=8000
             - --max-num-seqs={{ int .maxNumSeqs }}
             - --shutdown-timeout={{ int .drain.timeoutSeconds }}
+            {{- if .gpu.enabled }}
+            - --device=cuda
+            {{- end }}
             {{- if $hasGrpc }}
             - --grpc-port=50051
             {{- end }}
