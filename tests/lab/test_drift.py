@@ -25,7 +25,6 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/run-v1.jsonl"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("plancha.lab.trust.client._WAITS", (0.001,) * 4)
     Path("sums.csv").write_text("prompt,answer\n" + "".join(f"{n},{n}\n" for n in range(20)))
 
 

@@ -1,12 +1,18 @@
 """A client for OpenAI-compatible servers, light enough not to disturb what it measures."""
 
-import http.client
+import io
+import ipaddress
 import json
-import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
-from urllib.parse import urlsplit
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO, cast
+from urllib.parse import unquote
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+from urllib3.exceptions import HTTPError, InvalidHeader, LocationParseError
+from urllib3.util import Retry, Url
 
 from plancha.errors import PlanchaError, brief, first_line
 
@@ -15,51 +21,78 @@ Json = dict[str, Any]
 _TIMEOUT_SECONDS = 1800
 _MAX_REPLY_BYTES = 16 << 20
 _MAX_DOWNLOAD_BYTES = 1 << 30
+_PASSING_STATUSES = {408, 429, *range(500, 600)}
+
+
+class _LenientRetry(Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Some servers send a fraction, which HTTP does not allow and urllib3 fails on."""
+        with suppress(InvalidHeader):
+            return super().parse_retry_after(retry_after)
+        with suppress(ValueError):
+            return max(0, min(float(retry_after), self.retry_after_max))
+        return 0
+
+
+_PATIENCE = _LenientRetry(
+    total=4,
+    allowed_methods=None,
+    status_forcelist=_PASSING_STATUSES,
+    raise_on_status=False,
+    backoff_factor=1,
+    backoff_jitter=1,
+    retry_after_max=120,
+)
 
 
 class EndpointError(PlanchaError):
-    def __init__(self, message: str, *, may_pass: bool, retry_after: float = 0) -> None:
+    def __init__(self, message: str, *, may_pass: bool) -> None:
         super().__init__(message)
         self.may_pass = may_pass  # whether the same call could work later
-        self.retry_after = retry_after
 
 
 class Endpoint:
     def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
         self.url = url
-        try:
-            self._parts = urlsplit(url if "://" in url else f"http://{url}")
-            self._port = self._parts.port
-        except ValueError as error:
-            raise PlanchaError(f"{brief(url)} is not a URL: {error}") from error
-        if self._parts.scheme not in ("http", "https") or not self._parts.hostname:
-            raise PlanchaError(f"{brief(url)} is not an HTTP URL")
-        if self._parts.username:
+        parts = _parse(url, brief(url))
+        if parts.auth:
             raise PlanchaError("give a key with --api-key, and not in the URL")
-        self._prefix = self._parts.path.rstrip("/").removesuffix("/v1") + "/v1"
+        root = (parts.path or "").rstrip("/").removesuffix("/v1") + "/v1"
+        self._prefix = parts._replace(path=root, query=None, fragment=None).url
         self._headers = {"Content-Type": "application/json"}
         if api_key:
+            if not api_key.isprintable():  # the library's own complaint would quote the key
+                raise PlanchaError("the API key has a line break or a control character in it")
             self._headers["Authorization"] = f"Bearer {api_key}"
+        self._connect: partial[urllib3.PoolManager] = partial(urllib3.PoolManager)
+        if proxy := _proxy_for(parts):
+            login = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
+            address = proxy._replace(auth=None).url
+            self._connect = partial(urllib3.ProxyManager, address, proxy_headers=login)
         self.model, self.context = self._find_model(model)
 
-    def post(self, path: str, body: Json) -> Any:
-        with self._request(path, body | {"model": self.model}) as response:
+    def post(self, path: str, body: Json, *, is_patient: bool = False) -> Any:
+        """A patient call is made again, up to four times, if the server is busy or failing."""
+        retries = _PATIENCE if is_patient else None
+        with self._request(path, body | {"model": self.model}, retries) as response:
             return json.loads(response.read(_MAX_REPLY_BYTES))
 
     def download(self, path: str) -> bytes:
-        with self._request(path, None) as response:
+        with self._request(path) as response:
             return response.read(_MAX_DOWNLOAD_BYTES)
 
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         with self._request(path, body | {"model": self.model, "stream": True}) as response:
-            while line := response.readline(_MAX_REPLY_BYTES):
-                if line.startswith(b"data:") and (data := line[5:].strip()).startswith(b"{"):
+            # Unlike the response's own lines, these come as soon as they arrive.
+            lines = io.TextIOWrapper(response, "utf-8", "replace", newline="\n")
+            while line := lines.readline(_MAX_REPLY_BYTES):
+                if line.startswith("data:") and (data := line[5:].strip()).startswith("{"):
                     if "error" in (event := json.loads(data)):
                         raise PlanchaError(f"{self.url} failed: {brief(event['error'], 200)}")
                     yield event
 
     def _find_model(self, wanted: str | None) -> tuple[str, int | None]:
-        with self._request("/models", None) as response:
+        with self._request("/models") as response:
             listing = json.loads(response.read(_MAX_REPLY_BYTES))
         match listing:
             case {"data": [*cards]}:
@@ -72,25 +105,57 @@ class Endpoint:
         return wanted, None
 
     @contextmanager
-    def _request(self, path: str, body: Json | None) -> Iterator[http.client.HTTPResponse]:
-        is_secure = self._parts.scheme == "https"
-        kind = http.client.HTTPSConnection if is_secure else http.client.HTTPConnection
+    def _request(
+        self, path: str, body: Json | None = None, retries: Retry | None = None
+    ) -> Iterator[BinaryIO]:
+        """Each has a connection of its own, as an idle one holds a thread in some servers."""
         try:
-            with closing(
-                kind(str(self._parts.hostname), self._port, timeout=_TIMEOUT_SECONDS)
-            ) as link:
-                method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
-                link.request(method, self._prefix + path, content, self._headers)
-                if (response := link.getresponse()).status != 200:
+            response = self._connect().request(
+                "GET" if body is None else "POST",
+                self._prefix + path,
+                body=None if body is None else json.dumps(body).encode(),
+                headers=self._headers,
+                timeout=_TIMEOUT_SECONDS,
+                retries=retries or False,
+                redirect=False,  # so that keys and prompts go only to the server that was named
+                preload_content=False,
+            )
+            response.auto_close = False  # or a text wrapper would fail at its end
+            with closing(response):
+                if response.status != 200:
                     text = response.read(300).decode(errors="replace")
-                    wait = response.headers.get("retry-after", "")
+                    if target := response.get_redirect_location():
+                        text = f"it has moved to {target}"
                     raise EndpointError(
                         f"{self.url} answered {response.status}: {brief(text, 300)}",
-                        may_pass=response.status in (408, 429) or response.status >= 500,
-                        retry_after=float(wait) if re.fullmatch(r"\d+(\.\d+)?", wait) else 0,
+                        may_pass=response.status in _PASSING_STATUSES,
                     )
-                yield response
-        except (OSError, http.client.HTTPException, ValueError, RecursionError) as error:
+                yield cast(BinaryIO, response)
+        except (HTTPError, OSError, ValueError, RecursionError) as error:
+            cause = error
+            while isinstance(cause, HTTPError) and cause.__cause__:
+                cause = cause.__cause__
             raise EndpointError(
-                f"cannot use {self.url}: {first_line(error)}", may_pass=True
+                f"cannot use {self.url}: {first_line(cause)}", may_pass=True
             ) from error
+
+
+def _parse(url: str, name: str) -> Url:
+    with suppress(LocationParseError):
+        parts = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
+        if parts.scheme in ("http", "https") and parts.host:
+            return parts
+    raise PlanchaError(f"{name} is not an HTTP URL")
+
+
+def _proxy_for(server: Url) -> Url | None:
+    """The one that the environment names, but never for this machine."""
+    host = str(server.host).strip("[]")
+    try:
+        address = ipaddress.ip_address(host)
+        is_local = address.is_loopback or address.is_unspecified
+    except ValueError:
+        is_local = f".{host}".endswith(".localhost")
+    if is_local or not (proxy := getproxies().get(str(server.scheme))):
+        return None
+    return None if proxy_bypass(server.netloc or host) else _parse(proxy, f"{server.scheme}_proxy")

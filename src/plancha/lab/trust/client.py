@@ -2,21 +2,17 @@
 
 import json
 import math
-import random
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from plancha.errors import PlanchaError, brief
-from plancha.lab.endpoint import Endpoint, EndpointError, Json
+from plancha.lab.endpoint import Endpoint, Json
 from plancha.lab.trust.graders import GRADERS, JUDGE
 from plancha.lab.trust.prompts import Prompt
 
 SEED = 42
-_WAITS = (1, 2, 4, 8)
-_MAX_WAIT_SECONDS = 120
 _JUDGING = """Question:
 {prompt}
 
@@ -37,20 +33,10 @@ class Reply:
     is_cut: bool
 
 
-def post(endpoint: Endpoint, path: str, body: Json) -> Any:
-    for wait in _WAITS:
-        try:
-            return endpoint.post(path, body)
-        except EndpointError as error:
-            if not error.may_pass:
-                raise
-            time.sleep(min(_MAX_WAIT_SECONDS, error.retry_after or wait * random.uniform(0.5, 1)))
-    return endpoint.post(path, body)
-
-
 def ask(endpoint: Endpoint, text: str, max_tokens: int, **fields: Any) -> Reply:
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
-    reply = post(endpoint, "/chat/completions", body | {"temperature": 0, "seed": SEED} | fields)
+    body |= {"temperature": 0, "seed": SEED} | fields
+    reply = endpoint.post("/chat/completions", body, is_patient=True)
     try:
         [choice], usage = reply["choices"], reply.get("usage") or {}
         tokens = [
@@ -117,7 +103,7 @@ def embedding_shift(endpoint: Endpoint, first: str, second: str) -> float:
     """One less the cosine."""
     if not (first.strip() and second.strip()):
         return 1.0
-    reply = post(endpoint, "/embeddings", {"input": [first, second]})
+    reply = endpoint.post("/embeddings", {"input": [first, second]}, is_patient=True)
     try:
         a, b = (each["embedding"] for each in reply["data"])
         return float(
