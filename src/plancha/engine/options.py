@@ -79,8 +79,13 @@ class EngineOptions:
     pipeline_parallel_size: int = 1
     tensor_parallel_size: int = 1
     ray_address: str | None = None
+    max_logprobs: int = 20  # -1 is the whole vocabulary
 
     def __post_init__(self) -> None:
+        if type(self.max_logprobs) is not int or self.max_logprobs < -1:
+            raise ModelError(
+                f"max_logprobs must be a whole number from -1 up, not {brief(self.max_logprobs)}"
+            )
         share = self.gpu_memory_utilization
         if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
             raise ModelError(
