@@ -103,7 +103,9 @@ def plan(
     if not (rate or replicas):
         rate = traffic.mean_rate(records)
     if bool(rate) == bool(replicas):
-        raise click.UsageError("Give one of --rate, --replicas, and a trace with timestamps.")
+        raise click.UsageError(
+            "Give one of --rate, --replicas, and a trace whose timestamps differ."
+        )
     logging.getLogger("plancha").setLevel(logging.WARNING)
     generator = load_generator(model, **loading)
     context = generator.engine.max_model_len

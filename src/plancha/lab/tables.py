@@ -3,8 +3,10 @@
 import csv
 import io
 import json
+import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from plancha.errors import PlanchaError, brief, first_line
 from plancha.progress import format_bytes
 from plancha.weights.settings import read_text
 
+logger = logging.getLogger(__name__)
+
 Json = dict[str, Any]
 # Where a record is, for messages, and the record.
 Record = tuple[str, Json]
@@ -20,6 +24,43 @@ Record = tuple[str, Json]
 MAX_FILE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20
+
+
+class SemicolonCell(str):
+    """Spreadsheets part cells with semicolons where a comma marks the fraction of a number."""
+
+
+class _LongFloat(float):
+    """A number in JSON with more digits than a float holds. As text, it has them all."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _float(text: str) -> float:
+    return float(text) if len(text) < 16 or repr(float(text)) == text else _LongFloat(text)
+
+
+_DECODER = json.JSONDecoder(parse_float=_float)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Errors raised within say where in a file they are."""
+    try:
+        yield
+    except PlanchaError as error:
+        raise PlanchaError(f"{place}: {error}") from error
+
+
+def warn_of_rows(remarks: Sequence[str]) -> None:
+    """They are of one kind, so the first stands for all."""
+    if remarks:
+        more = f" (and {len(remarks) - 1} more like it)" * (len(remarks) > 1)
+        logger.warning("%s%s", remarks[0], more)
 
 
 def read_records(path: Path, known: Collection[str]) -> list[Record]:
@@ -66,7 +107,8 @@ def json_records(text: str, path: Path) -> list[Record]:
 def lowered(record: object, place: str) -> Json:
     if not isinstance(record, dict):
         raise PlanchaError(f"{place} should have a JSON object, not {brief(record)}")
-    return {_name(key): value for key, value in record.items() if value is not None}
+    # pandas marks a gap with NaN, which is the one value that differs from itself.
+    return {_name(key): each for key, each in record.items() if each is not None and each == each}
 
 
 def _name(heading: str) -> str:
@@ -75,7 +117,7 @@ def _name(heading: str) -> str:
 
 def _parse(text: str, place: str) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise PlanchaError(f"{place} is not valid JSON: {first_line(error)}") from error
 
@@ -92,6 +134,7 @@ def _header(text: str, separator: str, known: Collection[str]) -> tuple[int, int
 def _table(text: str, separator: str, header: int, path: Path) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
     rows = islice((row for row in reader if "".join(row).strip()), header, None)
+    kind = SemicolonCell if separator == ";" else str
     try:
         names = list(map(_name, next(rows)))
         if len(set(named := list(filter(None, names)))) < len(named):
@@ -100,6 +143,22 @@ def _table(text: str, separator: str, header: int, path: Path) -> Iterator[Recor
             place = f"{path}, line {reader.line_num}"
             if "".join(row[len(names) :]).strip():
                 raise PlanchaError(f"{place} has more cells than the header; is a quote missing?")
-            yield place, {n: cell for n, cell in zip(names, row, strict=False) if cell.strip()}
+            cells = {n: kind(cell) for n, cell in zip(names, row, strict=False) if cell.strip()}
+            if separator == "," and (split := _split_number(names, row)):
+                raise PlanchaError(
+                    f"{place}: {brief(split)} runs into a column with no name; quote it"
+                )
+            if list(map(_name, row)) != names:  # files that were joined repeat their header
+                yield place, cells
     except csv.Error as error:
         raise PlanchaError(f"{path}, line {reader.line_num} is badly quoted: {error}") from error
+
+
+def _split_number(names: list[str], row: list[str]) -> str | None:
+    """One whose comma was taken for the end of its cell."""
+    for index in range(1, min(len(names), len(row))):
+        if names[index - 1] and not names[index]:
+            pair = f"{row[index - 1]},{row[index]}"
+            if re.fullmatch(r"-?\d+,\d+(\.\d+)?", pair):
+                return pair
+    return None

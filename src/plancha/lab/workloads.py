@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from plancha.errors import PlanchaError
-from plancha.lab.tables import Json, json_records, lowered, read_file
+from plancha.errors import PlanchaError, brief
+from plancha.lab.tables import Json, json_records, lowered, read_file, warn_of_rows
 
 _ROLES = {
     "human": "user",
@@ -71,10 +71,15 @@ WORKLOADS = {
 
 def read_trace(path: Path) -> list[Json]:
     """Request bodies from JSON Lines or a JSON list, in OpenAI's shapes or in ShareGPT's."""
-    records = json_records(read_file(path), path)
-    if not (bodies := [body for place, record in records if (body := request_body(record, place))]):
+    bodies = {
+        place: request_body(each, place) for place, each in json_records(read_file(path), path)
+    }
+    if not any(bodies.values()):
         raise PlanchaError(f"{path} has no requests")
-    return bodies
+    warn_of_rows(
+        [f"{place} asks nothing, and is left out" for place in bodies if not bodies[place]]
+    )
+    return list(filter(None, bodies.values()))
 
 
 def request_body(record: object, place: str) -> Json | None:
@@ -82,8 +87,14 @@ def request_body(record: object, place: str) -> Json | None:
     if isinstance(fields.get("body"), dict):  # a line of OpenAI's batch files
         fields = lowered(fields["body"], place)
     length = next((fields[key] for key in OUTPUT_KEYS if key in fields), None)
+    if isinstance(length, float) and length.is_integer():  # as pandas writes a column with gaps
+        length = int(length)
     if length is not None and not (type(length) is int and length > 0):
-        raise PlanchaError(f"{place}: the output's length must be a positive whole number")
+        raise PlanchaError(
+            f"{place}: the output's length must be a positive whole number, not {brief(length)}"
+        )
+    if (ignores_end := fields.get("ignore_eos", False)) not in (True, False):
+        raise PlanchaError(f"{place}: ignore_eos must be true or false, not {brief(ignores_end)}")
     match fields:
         case {"prompt": str() | [int(), *_]}:
             body = {"prompt": fields["prompt"]}
@@ -95,7 +106,7 @@ def request_body(record: object, place: str) -> Json | None:
             raise PlanchaError(f"{place} has no prompt, messages or conversations")
     return body | {
         "max_tokens": length or _USUAL_OUTPUT,
-        "ignore_eos": bool(fields.get("ignore_eos")),
+        "ignore_eos": bool(ignores_end),
     }
 
 

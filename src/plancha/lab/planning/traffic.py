@@ -1,16 +1,19 @@
 """The requests to plan for: made up from their lengths, or read from a trace."""
 
+import logging
 import random
-import re
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 
-from plancha.errors import PlanchaError, brief
+from plancha.errors import PlanchaError
+from plancha.lab.numerals import possible_counts, read_count, shown_marks
 from plancha.lab.planning.simulation import Job
-from plancha.lab.tables import Json, Record, read_records
+from plancha.lab.planning.times import span_of
+from plancha.lab.tables import Json, Record, located, read_records, warn_of_rows
 from plancha.lab.workloads import OUTPUT_KEYS, request_body
 from plancha.text.generator import Generator
+
+logger = logging.getLogger(__name__)
 
 _PROMPT_KEYS = (
     "prompt_tokens",
@@ -21,10 +24,8 @@ _PROMPT_KEYS = (
     "contexttokens",
     "request_tokens",
 )
-# What each of Mooncake's hash_ids stands for. Its traces also count time in milliseconds.
+# What each of Mooncake's hash_ids stands for.
 _HASHED_TOKENS = 512
-# From 2020 to 2050.
-_SPREADSHEET_DAYS = range(43_831, 54_789)
 
 
 def noise(length: int, seed: object) -> list[int]:
@@ -45,18 +46,32 @@ def read_traffic(path: Path) -> list[Record]:
 
 
 def mean_rate(records: Sequence[Record]) -> float | None:
-    if not any("timestamp" in fields for _, fields in records):
+    if not (span := span_of(records)):
         return None
-    times = [_seconds(*record) for record in records]
-    if int(min(times)) in _SPREADSHEET_DAYS and max(times) - min(times) < 366:
-        raise PlanchaError("the timestamps could be seconds or a spreadsheet's days; give --rate")
-    return (len(times) - 1) / span if (span := max(times) - min(times)) else None
+    logger.info("The trace has %d requests in %g seconds", len(records), span)
+    return (len(records) - 1) / span
 
 
 def traced_jobs(records: Sequence[Record], generator: Generator, context: int) -> list[Job]:
-    jobs = [job for record in records if (job := _job(*record, generator, context))]
+    jobs, empty, cut = [], [], []
+    counts = zip(_counts(records, _PROMPT_KEYS), _counts(records, OUTPUT_KEYS), strict=True)
+    for (place, fields), (length, output) in zip(records, counts, strict=True):
+        job = _job(place, fields, length, output, generator, context)
+        if not (job and job.prompt):
+            empty.append(f"{place} asks nothing, and is left out")
+            continue
+        _check_fit(place, len(job.prompt), context)
+        if job.output > (room := context - len(job.prompt)):
+            cut.append(
+                f"{place}: an output of {job.output} tokens is cut to the {room} that the context "
+                "has room for; give the lengths that replies really had"
+            )
+        # Logs have requests that failed, with no output. Their prompts still took a step.
+        jobs.append(job._replace(output=min(max(1, job.output), room)))
     if not jobs:
         raise PlanchaError("the trace has no requests")
+    warn_of_rows(empty)
+    warn_of_rows(cut)
     return jobs
 
 
@@ -65,8 +80,14 @@ def repeated(jobs: Sequence[Job], count: int) -> list[Job]:
     return [jobs[at % len(jobs)]._replace(cache=b"%d" % (at // len(jobs))) for at in range(count)]
 
 
-def _job(place: str, fields: Json, generator: Generator, context: int) -> Job | None:
-    output, length = _count(fields, OUTPUT_KEYS, place), _count(fields, _PROMPT_KEYS, place)
+def _job(
+    place: str,
+    fields: Json,
+    length: int | None,
+    output: int | None,
+    generator: Generator,
+    context: int,
+) -> Job | None:
     if length is not None and not fields.keys() & {"prompt", "messages"}:
         if output is None:
             raise PlanchaError(f"{place} has a prompt's length, but no output_tokens")
@@ -79,18 +100,12 @@ def _job(place: str, fields: Json, generator: Generator, context: int) -> Job | 
             for each in hashes[: length // _HASHED_TOKENS + 1]
             for t in noise(_HASHED_TOKENS, each)
         ]
-        prompt = (prompt + noise(length - len(prompt), place))[:length]
-    elif body := request_body(fields | {OUTPUT_KEYS[0]: output and max(1, output)}, place):
-        try:
-            prompt = _tokens(body, generator)
-        except PlanchaError as error:
-            raise PlanchaError(f"{place}: {error}") from error
-        output = body["max_tokens"]
-    else:
+        return Job((prompt + noise(length - len(prompt), place))[:length], output)
+    lengths = dict.fromkeys(OUTPUT_KEYS, output if output is None else max(1, output))
+    if not (body := request_body(fields | lengths, place)):
         return None
-    _check_fit(place, len(prompt), context)
-    # Logs have requests that failed, with no output. A server ends any at the context's end.
-    return Job(prompt, min(max(1, output or 0), context - len(prompt))) if prompt else None
+    with located(place):
+        return Job(_tokens(body, generator), body["max_tokens"])
 
 
 def _tokens(body: Json, generator: Generator) -> list[int]:
@@ -108,29 +123,12 @@ def _check_fit(place: str, length: int, context: int) -> None:
         raise PlanchaError(f"{place} has {length} tokens, and a replica's context is {context}")
 
 
-def _count(fields: Json, keys: Sequence[str], place: str) -> int | None:
-    if not (key := next((key for key in keys if key in fields), None)):
-        return None
-    # A count has no fraction, so groups of three digits are thousands in any country.
-    text = str(fields[key]).strip()
-    if re.fullmatch(r"\d{1,3}([,.'\s]\d{3}){1,3}", text):
-        return int(re.sub(r"\D", "", text))
-    if re.fullmatch(r"\d([.,]\d+)?[eE]\+?0?\d", text):
-        text = f"{float(text.replace(',', '.')):.2f}"
-    if not (match := re.fullmatch(r"(\d{1,12})([.,]0{1,2})?", text)):
-        raise PlanchaError(f"{place}: {key} must be a whole number, not {brief(fields[key])}")
-    return int(match[1])
-
-
-def _seconds(place: str, fields: Json) -> float:
-    text = str(fields.get("timestamp", "")).strip()
-    if re.fullmatch(r"\d{1,16}([.,]\d+)?", text):
-        number = float(text.replace(",", "."))
-        # No date in seconds is so large.
-        return number / 1000 if "hash_ids" in fields or number > 1e11 else number
-    try:
-        return datetime.fromisoformat(text).timestamp()
-    except (ValueError, OverflowError) as error:
-        raise PlanchaError(
-            f"{place}: timestamp must be seconds or like 2025-01-31 12:00:00, not {brief(text)}"
-        ) from error
+def _counts(records: Sequence[Record], keys: Sequence[str]) -> list[int | None]:
+    """Each record's, under the first of the keys that it has."""
+    names = [next((key for key in keys if key in fields), "") for _, fields in records]
+    cells = [name and fields[name] for name, (_, fields) in zip(names, records, strict=True)]
+    shown, counts = shown_marks(possible_counts(str(cell)) for cell in cells), []
+    for (place, _), name, cell in zip(records, names, cells, strict=True):
+        with located(place):
+            counts.append(read_count(name, cell, shown) if name else None)
+    return counts

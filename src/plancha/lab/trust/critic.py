@@ -22,9 +22,10 @@ from plancha.lab.trust.bank import (
     posed,
 )
 from plancha.lab.trust.client import Reply, ask, ask_for_json, grade
-from plancha.lab.trust.graders import numbers, words
+from plancha.lab.trust.graders import words
 from plancha.lab.trust.intervals import wilson
 from plancha.lab.trust.journal import resume
+from plancha.lab.trust.number_answers import numbers
 from plancha.lab.trust.prompts import Prompt, digest
 
 SELECTIONS = ("static", "dynamic", "random", "none")
@@ -97,9 +98,9 @@ class Critic:
 
     def _vote(self, prompt: Prompt, votes: int) -> CriticAnswer:
         def final(reply: Reply) -> object:
-            return tuple(
-                numbers(reply.text)[-1:] if prompt.grader == "number" else words(reply.text)
-            )
+            if prompt.grader == "number":
+                return tuple(each.value for each in numbers(reply.text)[-1:])
+            return tuple(words(reply.text))
 
         text = posed(prompt.prompt)
         replies = [

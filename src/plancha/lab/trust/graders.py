@@ -4,28 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
-from fractions import Fraction
 from importlib.util import find_spec
 from typing import Any
 
 from plancha.errors import PlanchaError, brief, first_line
+from plancha.lab.trust.number_answers import expected_number, has_answer, numbers
 
 JUDGE = "judge"
 _LEAST_F1 = 0.5
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,99})(?:\.\d{1,99})?")
-
-
-def numbers(text: str) -> list[Fraction]:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return [Fraction(each.replace(",", "")) for each in found]
-
-
-def expected_number(answer: str) -> Fraction | None:
-    """GSM8K gives its working, and then the number after ####."""
-    text = answer.rpartition("####")[2].strip()
-    if not _NUMBER.fullmatch(text):  # a comma that does not mark thousands marks a fraction
-        text = text.replace(",", ".")
-    return numbers(text)[0] if _NUMBER.fullmatch(text) else None
 
 
 def words(text: str) -> list[str]:
@@ -64,7 +50,7 @@ def _same_text(reply: str, answer: str) -> bool:
 
 
 GRADERS: dict[str, Callable[[str, str], bool]] = {
-    "number": lambda reply, answer: numbers(reply)[-1:] == [expected_number(answer)],
+    "number": lambda reply, answer: has_answer(numbers(reply, answer)[-1:], answer),
     "exact": _same_text,
     "f1": lambda reply, answer: f1(reply, answer) >= _LEAST_F1,
     "regex": lambda reply, answer: bool(re.search(answer, reply)),

@@ -120,8 +120,10 @@ def resume(path: Path, kind: str, same: Json, notes: Json, clients: int) -> Iter
 def _mend_last_line(file: BinaryIO, path: Path) -> None:
     file.seek(0)
     content = file.read()
-    if b"\0" in content[:4]:
-        raise PlanchaError(f"{path} has been saved as UTF-16, so it cannot be added to")
+    try:
+        content.decode()
+    except UnicodeError as error:
+        raise PlanchaError(f"{path} cannot be added to until it is saved as UTF-8") from error
     if _is_json(last := content.rpartition(b"\n")[2]):
         file.write(b"\n")
     else:  # it was cut off as it was written

@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from plancha.errors import PlanchaError, brief
-from plancha.lab.tables import Json, read_file, read_records
+from plancha.lab.numerals import ambiguity, possible_counts, read_count, shown_marks
+from plancha.lab.tables import SemicolonCell, located, read_file, read_records, warn_of_rows
 from plancha.lab.trust.graders import check_grader, usual_grader
+from plancha.lab.trust.number_answers import answer_text, answer_values
 
 _COLUMNS = ("prompt", "question", "answer", "workload", "grader", "max_tokens")
+# As Excel shows a number of 12 digits or more.
+_ROUNDED = re.compile(r"-?\d[.,]\d{5}E\+(1[1-9]|[2-9]\d)")
 
 
 @dataclass(frozen=True)
@@ -31,25 +36,50 @@ def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -
         records = read_records(path, _COLUMNS)
     if not records:
         raise PlanchaError(f"{path} has no prompts")
-    return [_prompt(place, fields, grader, max_tokens) for place, fields in records]
+    answers = (str(fields.get("answer", "")) for _, fields in records)
+    answer_marks = shown_marks(map(answer_values, answers))
+    length_marks = shown_marks(possible_counts(str(each.get("max_tokens"))) for _, each in records)
+    prompts, padded = [], []
+    for place, fields in records:
+        text, cell = fields.get("prompt", fields.get("question")), fields.get("answer", "")
+        if not (isinstance(text, str) and text.strip()):
+            raise PlanchaError(f"{place} has no prompt; it has {brief(list(fields))}")
+        answer = str(cell).strip() if isinstance(cell, str | float) else json.dumps(cell)
+        named = str(fields.get("grader") or grader or "").strip().lower()
+        name = named or usual_grader(answer)
+        with located(place):
+            check_grader(name, answer)
+            if name == "number" and isinstance(cell, str):
+                _check_number(cell, answer_marks)
+            if not (
+                length := read_count(
+                    "max_tokens", fields.get("max_tokens", max_tokens), length_marks
+                )
+            ):
+                raise PlanchaError("max_tokens must be a positive whole number, not 0")
+        if not named and re.fullmatch(r"0\d+", answer):
+            padded.append(
+                f"{place}: the answer {brief(answer)} is graded as a number, without its "
+                "leading zeros; if it is a code, use the grader exact"
+            )
+        workload = str(fields.get("workload", Prompt.workload)).strip()
+        prompts.append(Prompt(text.strip(), answer, workload, name, length))
+    warn_of_rows(padded)
+    return prompts
 
 
 def digest(prompts: Sequence[Prompt]) -> str:
     return hashlib.sha256(json.dumps(list(map(astuple, prompts))).encode()).hexdigest()
 
 
-def _prompt(place: str, fields: Json, grader: str | None, max_tokens: int) -> Prompt:
-    text, answer = fields.get("prompt", fields.get("question")), fields.get("answer", "")
-    if not (isinstance(text, str) and text.strip()):
-        raise PlanchaError(f"{place} has no prompt; it has {brief(list(fields))}")
-    answer = answer.strip() if isinstance(answer, str) else json.dumps(answer)
-    name = str(fields.get("grader") or grader or usual_grader(answer)).strip().lower()
-    length = str(fields.get("max_tokens", max_tokens)).strip()
-    try:
-        check_grader(name, answer)
-        if not (length.isdecimal() and len(length) < 9 and int(length)):
-            raise PlanchaError(f"max_tokens must be a positive whole number, not {brief(length)}")
-    except PlanchaError as error:
-        raise PlanchaError(f"{place}: {error}") from error
-    workload = str(fields.get("workload", Prompt.workload)).strip()
-    return Prompt(text.strip(), answer, workload, name, int(length))
+def _check_number(answer: str, shown: set[str]) -> None:
+    """Runs keep an answer as it was typed, so it has to mean the same without its file."""
+    values = answer_values(answer)
+    if _ROUNDED.fullmatch(answer.strip()):
+        raise PlanchaError(
+            f"the answer {brief(answer)} looks rounded by a spreadsheet; "
+            "save all its digits, or write a small e if it is exact"
+        )
+    may_use_commas = "," in shown or (isinstance(answer, SemicolonCell) and not shown)
+    if may_use_commas and len(set(values.values())) > 1:
+        raise PlanchaError(f"the answer {ambiguity(answer_text(answer), values)}")

@@ -12,7 +12,8 @@ import yaml
 from plancha.errors import PlanchaError, brief
 from plancha.lab.tables import read_file
 from plancha.lab.trust.evidence import Evidence, Observation
-from plancha.lab.trust.graders import GRADERS, expected_number, numbers, words
+from plancha.lab.trust.graders import GRADERS, words
+from plancha.lab.trust.number_answers import expected_number, has_answer, numbers
 
 # For each axis, the choices that are admitted, each with the reason for admitting it.
 Family = dict[str, dict[str, str]]
@@ -24,7 +25,7 @@ def _mean(values: Collection[Fraction]) -> Fraction:
 
 _EXTRACTIONS: dict[str, Callable[[str, str], bool]] = {
     "last-number": GRADERS["number"],
-    "first-number": lambda output, target: numbers(output)[:1] == [expected_number(target)],
+    "first-number": lambda output, target: has_answer(numbers(output, target)[:1], target),
     "exact": GRADERS["exact"],
     "includes": lambda output, target: (
         f" {' '.join(words(target))} " in f" {' '.join(words(output))} "
