@@ -1,7 +1,7 @@
 """A model that cannot run is one clear line, and files as people save them just work."""
 
 import json
-import random
+import os
 import shutil
 
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from plancha import LLM, ModelError, PlanchaError, SamplingParams
+from plancha import LLM, ModelError, SamplingParams
 from tests.support.gguf_files import write_gguf
 from tests.support.models import edited_copy, write_model
 
@@ -120,22 +120,63 @@ def test_a_file_cut_anywhere(model_and_file):
         assert_refused(model, "cut off")
 
 
-def test_random_damage_ends_in_an_answer_or_a_clear_error(model_and_file):
+def test_bytes_added_within_a_file_are_noticed_and_padding_after_it_is_not(model_and_file):
     model, path = model_and_file
-    content, rng, refusals = path.read_bytes(), random.Random(0), 0
-    for _ in range(400):
-        damaged = bytearray(content)
-        for _ in range(rng.choice([1, 1, 3])):
-            damaged[rng.randrange(rng.choice([700, 2300, 8000]))] = rng.choice(
-                [0, 1, 49, 57, 128, 255]
-            )
-        path.write_bytes(damaged)
-        try:
-            LLM(model, threads=1, kv_cache_memory_bytes=1 << 20).generate("hi", GREEDY)
-        except PlanchaError as error:
-            assert "\n" not in str(error)
-            refusals += 1
-    assert 0 < refusals < 400
+    content, answer = path.read_bytes(), LLM(model).generate("hi", GREEDY)
+    path.write_bytes(content + bytes(100))
+    assert LLM(model).generate("hi", GREEDY) == answer
+    path.write_bytes(content[:50_000] + content[49_936:])
+    assert_refused(model, f"has {len(content) + 64:,} bytes, but .* end at byte {len(content):,}")
+
+
+def replace_after(path, marker, distance, new):
+    content = path.read_bytes()
+    at = content.index(marker) + len(marker) + distance
+    path.write_bytes(content[:at] + new + content[at + len(new) :])
+
+
+@pytest.mark.parametrize(
+    ("marker", "distance", "new", "complaint"),
+    [
+        (b"blk.0.attn_norm.weight", 16, bytes(8), "starts at offset 0, but what comes before"),
+        (b"blk.0.attn_norm.weight", 12, b"\1", "starts at offset"),  # F16 for F32
+        (b"blk.1.attn_norm.weight", -18, b"0", "has 'blk.0.attn_norm.weight' twice"),
+        (b"tokenizer.ggml.bos", -3, b"e", "has 'tokenizer.ggml.eos_token_id' twice"),
+        (b"tokenizer.ggml.token_type", 8, bytes([0, 0, 128]), "list of 8,388,608 items"),
+        (b"tokenizer.chat_template", 7, b"\x08", "damaged within its header"),
+    ],
+)
+def test_a_gguf_header_that_contradicts_itself(folder, marker, distance, new, complaint):
+    replace_after(path := write_gguf(folder, folder / "m.gguf"), marker, distance, new)
+    os.truncate(path, 1 << 30)  # as in a real model, a wrong length then lies within the file
+    assert_refused(path, complaint)
+
+
+def test_gguf_parts_that_do_not_make_up_the_model(tiny_model, tmp_path):
+    write_gguf(tiny_model, tmp_path / "m.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    replace_after(first, b"split.tensors.count", 4, bytes([22]))
+    assert_refused(first, "model with 22 tensors, but there are 21")
+    shutil.copy(second, third)
+    assert_refused(first, "00003.gguf is not part 3")
+
+
+@pytest.mark.parametrize(
+    ("shape", "offsets", "complaint"),
+    [
+        ([2], [4, 12], "'b' starts at offset 4, but what comes before it ends at 8"),
+        ([1], [12, 16], "'b' starts at offset 12"),
+        ([10**3000] * 2, [8, 16], "bad shape"),
+        ([1] * 100 + [2], [8, 16], "bad shape"),
+    ],
+    ids=["overlap", "gap", "huge", "deep"],
+)
+def test_a_safetensors_index_that_contradicts_itself(folder, shape, offsets, complaint):
+    entry = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"a": entry, "b": entry | {"shape": shape, "data_offsets": offsets}})
+    content = len(header).to_bytes(8, "little") + header.encode() + bytes(16)
+    (folder / "model.safetensors").write_bytes(content)
+    assert_refused(folder, complaint)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,6 +7,7 @@ than all the rest of start-up.
 import logging
 import re
 import struct
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from plancha.errors import ModelError, brief
+from plancha.weights.extents import Extent, check_extents
 from plancha.weights.formats import GGUF_FORMATS, Q8_0, Format
 from plancha.weights.quantize import recode
 from plancha.weights.settings import Settings
@@ -29,8 +31,10 @@ _TENSOR_TYPES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K",
     13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16", 39: "MXFP4",
 }  # fmt: skip
-# Far more than any vocabulary needs. It bounds what a damaged length can make us read.
-_MAX_HEADER_BYTES = 256 << 20
+# Several times what the largest vocabularies need. In a file of gigabytes, a damaged length or
+# count would otherwise fill the memory before anything showed it to be wrong.
+_MAX_HEADER_BYTES = 64 << 20
+_MAX_HEADER_VALUES = 4 << 20
 _MAX_NESTING = 4
 _MAX_DIMENSIONS = 4
 
@@ -43,14 +47,13 @@ def read_gguf(path: Path) -> tuple[Settings, dict[str, Tensor]]:
         if (version := header.scalar("I")) not in (2, 3):
             raise ModelError(f"{path} is not little-endian GGUF 2 or 3 (its version is {version})")
         tensor_count, key_count = header.count(24), header.count(13)
-        metadata = Settings(
-            str(path), {header.string(): header.value(header.scalar("I")) for _ in range(key_count)}
-        )
-        entries = [header.tensor_entry() for _ in range(tensor_count)]
-        data_start = file.tell() + -file.tell() % metadata.size("general.alignment", 32)
+        metadata = Settings(str(path), header.named(key_count, header.typed_value))
+        entries = header.named(tensor_count, header.tensor_entry)
+        alignment = metadata.size("general.alignment", 32)
+        data_start = file.tell() + -file.tell() % alignment
 
-    tensors = {}
-    for name, shape, type_id, offset in entries:
+    tensors, extents = {}, []
+    for name, (shape, type_id, offset) in entries.items():
         if type_id in _TENSOR_TYPES:
             format = GGUF_FORMATS[_TENSOR_TYPES[type_id]]
         elif isinstance(format_or_name := _foreign_format(type_id), Format):
@@ -58,6 +61,8 @@ def read_gguf(path: Path) -> tuple[Settings, dict[str, Tensor]]:
         else:
             raise ModelError(f"{path}: {brief(name)} has the unsupported type {format_or_name}")
         tensors[name] = stored_tensor(name, shape, format, path, data_start + offset)
+        extents.append(Extent(offset, tensors[name].nbytes, name))
+    check_extents(path, extents, data_start, alignment)
     return metadata, tensors
 
 
@@ -70,8 +75,15 @@ def read_gguf_model(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     metadata, tensors = read_gguf(first)
     if (parts := metadata.get("split.count", int, 1) or 1) != len(rest) + 1:
         raise ModelError(f"{first} is one of {parts} parts, but is not named as such")
-    for part in rest:
-        tensors |= read_gguf(part)[1]
+    for number, part in enumerate(rest, 1):
+        own, more = read_gguf(part)
+        if own.get("split.no", int, number) != number:
+            raise ModelError(f"{part} is not part {number + 1} of the model, as its name says")
+        tensors |= more
+    if rest and (count := metadata.get("split.tensors.count", int, len(tensors))) != len(tensors):
+        raise ModelError(
+            f"{first} is of a model with {count} tensors, but there are {len(tensors)}"
+        )
 
     foreign = {n: t for n, t in tensors.items() if t.format not in GGUF_FORMATS.values()}
     if foreign:
@@ -114,6 +126,7 @@ class _Header:
         self._path = path
         self._file = file
         self._left = min(path.stat().st_size, _MAX_HEADER_BYTES)
+        self._values_left = _MAX_HEADER_VALUES
 
     def take(self, size: int) -> bytes:
         self._expect(size)
@@ -126,10 +139,24 @@ class _Header:
     def count(self, least_bytes_each: int) -> int:
         count = int.from_bytes(self.take(8), "little")
         self._expect(count * least_bytes_each)
+        self._values_left -= count
+        if self._values_left < 0:
+            raise ModelError(f"{self._path} is damaged: its header has a list of {count:,} items")
         return count
+
+    def named(self, count: int, read: Callable[[], Any]) -> dict[str, Any]:
+        found = {}
+        for _ in range(count):
+            if (name := self.string()) in found:
+                raise ModelError(f"{self._path} is damaged: it has {brief(name)} twice")
+            found[name] = read()
+        return found
 
     def string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def typed_value(self) -> Any:
+        return self.value(self.scalar("I"))
 
     def value(self, kind: int, depth: int = 0) -> Any:
         if kind in _SCALARS:
@@ -144,12 +171,11 @@ class _Header:
             return np.frombuffer(self.take(self.count(1) * dtype.itemsize), dtype).tolist()
         return [self.value(kind, depth + 1) for _ in range(self.count(8))]
 
-    def tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, dimensions = self.string(), self.scalar("I")
-        if dimensions > _MAX_DIMENSIONS:
-            raise ModelError(f"{self._path} is damaged: {brief(name)} has {dimensions} dimensions")
+    def tensor_entry(self) -> tuple[tuple[int, ...], int, int]:
+        if (dimensions := self.scalar("I")) > _MAX_DIMENSIONS:
+            raise ModelError(f"{self._path} is damaged: a tensor has {dimensions} dimensions")
         innermost_first = [self.scalar("Q") for _ in range(dimensions)]
-        return name, tuple(reversed(innermost_first)), self.scalar("I"), self.scalar("Q")
+        return tuple(reversed(innermost_first)), self.scalar("I"), self.scalar("Q")
 
     def _expect(self, size: int) -> None:
         if size > self._left:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from plancha.errors import ModelError, brief
+from plancha.weights.extents import Extent, check_extents
 from plancha.weights.formats import BF16, E4M3, E8M0, F16, F32, Floats, Format
 from plancha.weights.settings import parse_settings
 from plancha.weights.tensor import Tensor, stored_tensor
@@ -32,6 +33,7 @@ _PARTS = [
 ]
 _FORMATS = {each.name: each for each in (F32, F16, BF16, *_PARTS)}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DIMENSIONS = 16
 
 
 def read_safetensors(path: Path) -> dict[str, Tensor]:
@@ -47,7 +49,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         raise ModelError(f"{path} is cut off within its header")
 
     header = parse_settings(f"the header of {path}", content)
-    tensors = {}
+    tensors, extents = {}, []
     for name in header.values:
         if name == "__metadata__":
             continue
@@ -59,12 +61,15 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
                 f"supported: {', '.join(_FORMATS)}"
             )
         offsets = entry.items("data_offsets", int)
-        if len(offsets) != 2 or min(*offsets, *shape) < 0:
+        is_in_range = all(0 <= each < 1 << 63 for each in (*offsets, *shape))
+        if len(offsets) != 2 or len(shape) > _MAX_DIMENSIONS or not is_in_range:
             raise ModelError(f"{path} is damaged: {brief(name)} has a bad shape or offset")
         start = 8 + header_bytes + offsets[0]
         tensors[name] = stored_tensor(name, shape, _FORMATS[dtype], path, start)
         if tensors[name].nbytes != offsets[1] - offsets[0]:
             raise ModelError(f"{path} is damaged: the size of {brief(name)} belies its shape")
+        extents.append(Extent(offsets[0], tensors[name].nbytes, name))
+    check_extents(path, extents, 8 + header_bytes)
     return tensors
 
 
