@@ -3,14 +3,18 @@
 import socket
 import threading
 import time
+import tracemalloc
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from plancha import LLM, ModelError, SamplingParams
 from plancha.engine.options import EngineOptions
-from plancha.kv.peer_protocol import Address
+from plancha.kv.peer_protocol import Address, Query
+from plancha.kv.peer_server import PeerServer, listen
+from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool, PageTable
 from plancha.text.generator import Generator
 from tests.support.models import random_tokens
@@ -120,6 +124,22 @@ FAULTS = {
 def test_a_bad_transfer_keeps_the_pages_before_it(tiny_model, answer, fault):
     with relay(holder(tiny_model), FAULTS[fault]) as address:
         assert ask(asker(tiny_model, address)) == (64, answer)
+
+
+def test_no_more_pages_are_taken_than_were_asked_for():
+    pool = SimpleNamespace(page_tokens=1, lend=lambda *_: b"page")
+    address = PeerServer(listen(Address("127.0.0.1", 0)), KEY, bytes(32), pool, None).address
+    peers = Peers([address], KEY, bytes(32), page_tokens=4, page_bytes=4)
+    assert len(peers.fetch(None, b"", tuple(range(10)), 1).result()) == 3
+
+
+def test_a_long_query_takes_no_more_memory_than_its_message():
+    content = memoryview(Query(bytes(32), b"", range(1 << 20, 1 << 21)).pack())
+    tracemalloc.start()
+    query = Query.unpack(content)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert query.tokens[-1] == (1 << 21) - 1 and peak < 1.5 * len(content)
 
 
 def test_a_page_that_is_reused_while_it_is_copied_is_not_lent():

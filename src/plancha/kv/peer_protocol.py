@@ -9,6 +9,8 @@ import hmac
 import socket
 import struct
 import time
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +53,7 @@ class Address(NamedTuple):
 class Query(NamedTuple):
     identity: bytes
     parent: Name
-    tokens: tuple[int, ...]
+    tokens: Sequence[int]
 
     @staticmethod
     def size(tokens: int) -> int:
@@ -59,12 +61,13 @@ class Query(NamedTuple):
 
     def pack(self) -> bytes:
         head = _QUERY.pack(self.identity, self.parent, len(self.parent))
-        return head + struct.pack(f"<{len(self.tokens)}I", *self.tokens)
+        return head + array("I", self.tokens).tobytes()
 
     @classmethod
     def unpack(cls, content: memoryview) -> "Query":
         identity, parent, length = _QUERY.unpack_from(content)
-        tokens = struct.unpack_from(f"<{(len(content) - _QUERY.size) // 4}I", content, _QUERY.size)
+        tokens = array("I")  # as a tuple, they would take ten times the memory
+        tokens.frombytes(content[_QUERY.size :])
         return cls(identity, parent[:length], tokens)
 
 

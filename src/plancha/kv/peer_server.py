@@ -63,7 +63,7 @@ class PeerServer:
 
     def _serve(self, link: socket.socket) -> None:
         try:
-            with link, contextlib.suppress(OSError, struct.error):
+            with link, contextlib.suppress(OSError, ValueError, struct.error):
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 channel = Channel(link, time.monotonic() + _PATIENCE_SECONDS)
                 link.sendall(GREETING + (challenge := os.urandom(NONCE_BYTES)))
@@ -80,7 +80,7 @@ class PeerServer:
     def _send_pages(self, channel: Channel, query: Query) -> None:
         parent, size = query.parent, self._pool.page_tokens
         for start in range(0, len(query.tokens), size):
-            tokens = query.tokens[start : start + size]
+            tokens = tuple(query.tokens[start : start + size])
             if not (content := self._pool.lend(parent, tokens, self._memory)):
                 return
             channel.deadline = time.monotonic() + _PATIENCE_SECONDS

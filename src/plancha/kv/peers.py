@@ -90,7 +90,9 @@ class Peers:
             except ConnectionError as error:
                 raise PeerError("it has another key") from error
             channel.send(query.pack())
-            while reply := channel.receive(self._page_bytes):
+            for _ in range(0, len(query.tokens), self._page_tokens):
+                if not (reply := channel.receive(self._page_bytes)):
+                    return
                 if len(reply) != self._page_bytes:
                     raise PeerError("it has another model, KV format, build or instruction set")
                 yield reply
