@@ -34,7 +34,14 @@ def random_blocks(type_name, rows, columns, seed=0):
 
 
 def write_gguf(
-    folder, path, matrix_type="F32", vocabulary_type=None, pre="gpt-2", edit=None, **split
+    folder,
+    path,
+    matrix_type="F32",
+    vocabulary_type=None,
+    pre="gpt-2",
+    edit=None,
+    fuse_qkv=False,
+    **split,
 ):
     folder = Path(folder)
     config = json.loads((folder / "config.json").read_text())
@@ -49,14 +56,24 @@ def write_gguf(
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     add_vocabulary(writer, folder, config, pre)
 
+    # Phi-3's files name the fused projection as Llama's do, and older packages know only theirs.
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names.mapping |= gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH.PHI3, config["num_hidden_layers"]
+    ).mapping
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    tensors = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         values = tensor.float().numpy()
         if count := heads.get(name.split(".")[-2]):
             values = (
                 values.reshape(count, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
             )
+        tensors[name] = values
+    for name in [name for name in tensors if fuse_qkv and "q_proj" in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("q_proj", "qkv_proj")] = np.concatenate(parts)
+    for name, values in tensors.items():
         kind = matrix_type if ".layers." in name else vocabulary_type or matrix_type
         kind = kind if values.ndim == 2 else "F32"
         try:

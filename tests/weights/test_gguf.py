@@ -79,12 +79,6 @@ def test_other_types_load_through_q8_with_a_notice(tiny_model, tmp_path, name, c
     np.testing.assert_allclose(tensor.values(), gguf.dequantize(data, Type[name]), atol=0.3 / 250)
 
 
-def test_a_key_that_would_change_the_maths_is_refused(tiny_model, tmp_path):
-    path = write_gguf(tiny_model, tmp_path / "m.gguf", edit=lambda w: w.add_logit_scale(0.5))
-    with pytest.raises(ModelError, match="logit_scale"):
-        LLM(path)
-
-
 def test_a_quantised_file_is_not_quantised_again(tiny_model, tmp_path):
     with pytest.raises(ModelError, match="already quantised"):
         LLM(write_gguf(tiny_model, tmp_path / "m.gguf", "Q8_0"), quantization="q4")

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import socket
-import sys
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -29,6 +28,7 @@ from plancha.models import build_model
 from plancha.models.rope import with_overrides
 from plancha.progress import format_bytes
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
+from plancha.weights.folder_checkpoint import POOLING_FILE, FolderCheckpoint
 from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,18 +39,45 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _LEAST_TORCH = (2, 11)
+# Ways of sampling that a model's files may recommend, each with the value that turns it off.
+_UNUSED_DEFAULTS: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_new_tokens": 0,
+    "mirostat": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+    "xtc_probability": 0,
+}
 
 
 def open_network(model: str, options: EngineOptions) -> tuple[Checkpoint, Model]:
     checkpoint = open_checkpoint(model, options.revision)
     if options.asks_for_torch:  # so that a missing device is found before the weights are fetched
         _torch_loader().choose_place(options.device, options.dtype, checkpoint.config)
+    checkpoint.config = with_overrides(checkpoint.config, options.hf_overrides or {})
     # An embedding model may have no head, and its logits go unused.
-    changes = {"tie_word_embeddings": True} if options.runner == "pooling" else {}
-    checkpoint.config = with_overrides(
-        checkpoint.config, {**changes, **(options.hf_overrides or {})}
+    generates = options.runner != "pooling"
+    model = build_model(
+        checkpoint, options.quantization, options.max_model_len, needs_head=generates
     )
-    return checkpoint, build_model(checkpoint, options.quantization, options.max_model_len)
+    if generates:
+        _warn_of_unused_defaults(checkpoint.generation_config())
+    elif isinstance(checkpoint, FolderCheckpoint):
+        checkpoint.find(POOLING_FILE)  # if it cannot be had, it is better known now
+    return checkpoint, model
+
+
+def _warn_of_unused_defaults(sampling: Settings) -> None:
+    for key, neutral in _UNUSED_DEFAULTS.items():
+        if sampling.values.get(key, neutral) != neutral:
+            logger.warning("%s sets %s, which is not applied", sampling.origin, key)
 
 
 def start_engine(
@@ -126,14 +153,14 @@ def _load_on_torch(
 
 
 def _has_extra() -> bool:
-    return bool(find_spec("torch") and (sys.platform == "darwin" or find_spec("triton")))
+    return bool(find_spec("torch") and find_spec("triton"))
 
 
 def _torch_loader() -> ModuleType:
     remedy = "the torch back end needs an extra: pip install 'plancha[gpu]'"
     try:
         found = str(import_module("torch").__version__)
-    except (ImportError, OSError) as error:
+    except Exception as error:  # a broken CUDA install raises all kinds
         raise ModelError(f"{remedy} ({first_line(error)})") from error
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < _LEAST_TORCH:
         raise ModelError(f"{remedy} (PyTorch {found} is too old)")

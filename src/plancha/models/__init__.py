@@ -32,10 +32,21 @@ ARCHITECTURES: dict[str, Callable[[Settings, Parameters, int | None], Model]] = 
     "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
 }
+# Settings that would change the maths of any architecture, each with the value that does not.
+_UNSUPPORTED: dict[str, object] = {
+    "is_causal": True,
+    "llama_4_scaling": {},
+    "per_layer_config": {},
+    "use_bidirectional_attention": False,
+}
 
 
 def build_model(
-    checkpoint: Checkpoint, quantization: str | None = None, context: int | None = None
+    checkpoint: Checkpoint,
+    quantization: str | None = None,
+    context: int | None = None,
+    *,
+    needs_head: bool = True,
 ) -> Model:
     """Check a checkpoint against its architecture. No matrix is read until a back end asks."""
     model_type = checkpoint.config.text("model_type")
@@ -44,7 +55,10 @@ def build_model(
             f"{checkpoint.name} has the unsupported architecture {brief(model_type)}; "
             f"supported: {', '.join(ARCHITECTURES)}"
         )
-    parameters = Parameters(checkpoint, quantization)
+    for config in (checkpoint.config, checkpoint.config.section("text_config")):
+        for key, neutral in _UNSUPPORTED.items():
+            config.expect(key, neutral)
+    parameters = Parameters(checkpoint, quantization, needs_head)
     model = ARCHITECTURES[model_type](checkpoint.config, parameters, context)
     parameters.check_all_used()
     return model

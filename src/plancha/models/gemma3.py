@@ -1,6 +1,5 @@
 """Gemma 3's language model: norms on both sides of each block, and mostly local attention."""
 
-import re
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -8,7 +7,7 @@ from plancha.backends.ops import Norm, Ops, X
 from plancha.models.blocks import Attention, Heads
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
-from plancha.models.rope import build_rope
+from plancha.models.rope import build_rope, read_scaling
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
@@ -29,21 +28,26 @@ class Gemma3(Llama):
         "tie_word_embeddings": True,
         "vocab_size": 262_208,
     }
-    unsupported = (
-        "attn_logit_softcapping",
-        "final_logit_softcapping",
-        "use_bidirectional_attention",
-    )
+    unsupported = ("attn_logit_softcapping", "final_logit_softcapping")
 
     def __init__(self, config: Settings, weights: Parameters, context: int | None) -> None:
         config = config.with_defaults(self.defaults)
         ropes = config.section("rope_parameters")
-        local_theta = {"rope_theta": config.number("rope_local_base_freq", 10_000)}
-        local = ropes.section("sliding_attention").with_defaults(local_theta)
-        self.local_rope, _ = build_rope(local, Heads.read(config).dim, 1, None)
+        local_config = {
+            "rope_parameters": ropes.section("sliding_attention").values,
+            "rope_theta": config.number("rope_local_base_freq", 10_000),
+        }
+        local = read_scaling(Settings(config.origin, local_config))
+        local.expect("partial_rotary_factor", 1)
+        self.local_rope, _ = build_rope(
+            local, Heads.read(config).dim, config.size("max_position_embeddings"), context
+        )
+        is_nested = "full_attention" in ropes or "sliding_attention" in ropes
+        full = ropes.section("full_attention") if is_nested else ropes
         own = {
             "hidden_act": config.text("hidden_activation", "gelu_pytorch_tanh"),
-            "rope_parameters": ropes.values.get("full_attention", ropes.values),
+            "rope_parameters": full.values | config.section("rope_scaling").values,
+            "rope_scaling": None,
         }
         super().__init__(config.with_changes(own), weights, context)
 
@@ -82,11 +86,6 @@ class Gemma3(Llama):
 
 
 def gemma3_multimodal(config: Settings, weights: Parameters, context: int | None) -> Gemma3:
-    def text_name(name: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name):
-            return None
-        return name.replace("language_model.", "")
-
-    weights.rename(text_name)
+    weights.rename(lambda name: name.replace("language_model.", ""))
     tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", True)}
     return Gemma3(config.section("text_config").with_defaults(tied), weights, context)

@@ -52,12 +52,11 @@ class Gpt2:
                 weights.linear(f"{name}.mlp.c_proj", width, inner),
             )
 
-        self.embedding = weights.embedding("wte", self.vocab_size, width)
+        tied = config.flag("tie_word_embeddings", True)
+        self.embedding, self.head = weights.vocabulary("wte", self.vocab_size, width, tied=tied)
         self.positions = weights.tensor("wpe.weight", self.max_positions, width)
         self.layers = [layer(f"h.{index}") for index in range(config.size("num_hidden_layers"))]
         self.final_norm = norm("ln_f")
-        tied = config.flag("tie_word_embeddings", True)
-        self.head = weights.head("lm_head", self.embedding, tied=tied)
 
     def forward(self, ops: Ops[X]) -> X:
         x = ops.add(ops.embed(self.embedding), ops.embed_positions(self.positions))

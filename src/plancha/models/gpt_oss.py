@@ -46,7 +46,8 @@ class GptOss(Llama):
                 f"{expert}.gate_proj": range(0, 2 * inner, 2),
                 f"{expert}.up_proj": range(1, 2 * inner, 2),
             }
-            weights.unfuse(f"{expert}.gate_up_proj", alternating, self.width)
+            if config.flag("gate_and_up_alternate", True):  # GGUF puts one after the other
+                weights.unfuse(f"{expert}.gate_up_proj", alternating, self.width)
             mlps.append(GatedMlp.read(weights, expert, self.width, inner, activation))
         chosen = config.size("num_experts_per_tok")
         return Mixture.of(weights, f"{name}.router", mlps, chosen, normalise=True)

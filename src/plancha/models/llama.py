@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from plancha.backends.ops import AttentionState, Norm, Ops, X
+from plancha.backends.ops import AttentionState, Linear, Norm, Ops, X
 from plancha.models.blocks import Attention, GatedMlp, Heads, Mixture, read_activation
 from plancha.models.parameters import Parameters
 from plancha.models.rope import build_rope, read_scaling
@@ -14,6 +14,8 @@ class Llama:
     defaults: ClassVar[dict[str, Any]] = {}
     # Settings that would change the maths, and so must be off.
     unsupported: ClassVar[tuple[str, ...]] = ()
+    # Whether RoPE may turn only part of each head.
+    may_turn_part: ClassVar[bool] = False
 
     def __init__(self, config: Settings, weights: Parameters, context: int | None) -> None:
         usual = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
@@ -24,17 +26,21 @@ class Llama:
         self.vocab_size, self.width = config.size("vocab_size"), config.size("hidden_size")
         self.heads = Heads.read(config)
         self.activation = read_activation(config, "hidden_act")
+        scaling = read_scaling(config)
         self.rope, self.max_positions = build_rope(
-            read_scaling(config), self.heads.dim, config.size("max_position_embeddings"), context
+            scaling, self.heads.dim, config.size("max_position_embeddings"), context
         )
+        if not self.may_turn_part:  # transformers ignores it there, and vLLM does not
+            scaling.expect("partial_rotary_factor", 1)
         if "embed_tokens.weight" in weights:  # embedding models are saved without their wrapper
-            weights.rename("model.{}".format)
-        self.embedding = weights.embedding("model.embed_tokens", self.vocab_size, self.width)
+            weights.rename(lambda name: name if name.startswith("lm_head.") else f"model.{name}")
+        tied = config.flag("tie_word_embeddings", False)
+        self.embedding, self.head = weights.vocabulary(
+            "model.embed_tokens", self.vocab_size, self.width, tied=tied
+        )
         count = config.size("num_hidden_layers")
         self.layers = [self.layer(f"model.layers.{index}", index) for index in range(count)]
         self.final_norm = self.norm("model.norm")
-        tied = config.flag("tie_word_embeddings", False)
-        self.head = weights.head("lm_head", self.embedding, tied=tied)
 
     def forward(self, ops: Ops[X]) -> X:
         x = ops.embed(self.embedding)
@@ -70,11 +76,20 @@ class Llama:
         state = AttentionState(
             self.heads.kv, self.heads.dim, self.heads.dim**-0.5, self.window(index)
         )
+        self.check_biases("attention_bias", query, key, value, output)
         return Attention(query, key, value, output, state, self.rope)
 
     def mlp(self, name: str, index: int) -> GatedMlp | Mixture:
         inner = self.config.size("intermediate_size")
-        return GatedMlp.read(self.weights, name, self.width, inner, self.activation)
+        mlp = GatedMlp.read(self.weights, name, self.width, inner, self.activation)
+        self.check_biases("mlp_bias", mlp.gate, mlp.up, mlp.down)
+        return mlp
+
+    def check_biases(self, key: str, *layers: Linear) -> None:
+        """transformers would drop a bias that the config denies. GPTQ's tools save zeros."""
+        for layer in () if self.config.flag(key, True) else layers:
+            if layer.bias and layer.bias.values().any():
+                raise self.weights.error(f"has {layer.name}.bias, but sets {key} to false")
 
     def slides(self, index: int) -> bool:
         """Whether a layer has a window, where the config does not list its layers' types."""

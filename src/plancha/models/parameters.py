@@ -1,5 +1,7 @@
 """Handing a checkpoint's tensors to a model, checked against what its config implies."""
 
+import logging
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
@@ -12,18 +14,28 @@ from plancha.weights.formats import FORMATS
 from plancha.weights.quantize import METHODS, quantize
 from plancha.weights.tensor import Tensor
 
+logger = logging.getLogger(__name__)
+
 # Buffers that old checkpoints saved, although they follow from the config.
-_DERIVED = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_DERIVED = re.compile(
+    r"rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$"
+)
+# Parts that read the language model's states or feed it images, and leave its text as it is.
+_SIDE_PARTS = re.compile(
+    r"(model\.)?(v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers"
+    r"|vision_tower|vision_model|visual|multi_modal_projector|mm_projector)\."
+)
 
 
 class Parameters:
-    def __init__(self, checkpoint: Checkpoint, quantization: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, quantization: str | None, needs_head: bool) -> None:
         if quantization is not None and quantization not in METHODS:
             raise ModelError(
                 f"quantization must be one of {', '.join(METHODS)}, not {brief(quantization)}"
             )
         self._checkpoint = checkpoint
         self._quantization = quantization
+        self._needs_head = needs_head
         self._fused: dict[str, tuple[str, range, int]] = {}
 
     @cached_property
@@ -52,12 +64,6 @@ class Parameters:
             return quantize(tensor, self._quantization, is_vocabulary=is_vocabulary)
         return tensor
 
-    def embedding(self, name: str, rows: int, columns: int) -> Tensor:
-        table = self.matrix(name, rows, columns, is_vocabulary=True)
-        if table.column_order is not None:
-            raise self.error(f"has reordered the columns of {name}, which is not supported")
-        return table
-
     def bias(self, name: str, outputs: int) -> Tensor | None:
         return self.tensor(f"{name}.bias", outputs) if f"{name}.bias" in self else None
 
@@ -65,17 +71,36 @@ class Parameters:
         matrix = self.matrix(name, outputs, inputs)
         return Linear(matrix, self.bias(name, outputs), name, self._fused.get(name))
 
-    def head(self, name: str, embedding: Tensor, *, tied: bool) -> Linear:
-        if tied:
-            self._unused.pop(f"{name}.weight", None)
-            return Linear(embedding, name=name)
-        return Linear(
-            self.matrix(name, embedding.rows, embedding.columns, is_vocabulary=True), name=name
-        )
+    def vocabulary(
+        self, name: str, rows: int, columns: int, *, tied: bool
+    ) -> tuple[Tensor, Linear]:
+        """The embedding and the head.
 
-    def rename(self, new_name: Callable[[str], str | None]) -> None:
-        """Give every tensor a new name, or drop those that get none."""
-        self._unused = {new: each for old, each in self._unused.items() if (new := new_name(old))}
+        As in transformers, a tie shares the one that is stored, but keeps two that differ apart.
+        """
+        table, head = f"{name}.weight", "lm_head.weight"
+        if tied and head in self and table not in self:
+            self._unused[table] = self._unused.pop(head)
+        if not self._needs_head:
+            tied = True
+        elif tied and head in self:
+            stored = self._unused[head] = self.tensor(head, rows, columns)
+            self._unused[table] = self.tensor(table, rows, columns)
+            if not (tied := stored.equals(self._unused[table])):
+                logger.warning("lm_head differs from the embedding, so they are not tied")
+
+        embedding = self.matrix(name, rows, columns, is_vocabulary=True)
+        if embedding.column_order is not None:
+            raise self.error(f"has reordered the columns of {name}, which is not supported")
+        if tied:
+            self._unused.pop(head, None)
+        matrix = embedding if tied else self.matrix("lm_head", rows, columns, is_vocabulary=True)
+        return embedding, Linear(matrix, name="lm_head")
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        old, self._unused = self._unused, {}
+        for name, tensor in old.items():
+            self._add(new_name(name), tensor)
 
     def transpose(self, name: str) -> None:
         if name in self:
@@ -88,9 +113,8 @@ class Parameters:
         for suffix, shape in ((".weight", (outputs, inputs)), (".bias", (outputs,))):
             if name + suffix in self:
                 fused = self.tensor(name + suffix, *shape)
-                self._unused |= {
-                    part + suffix: fused.take(np.array(rows)) for part, rows in parts.items()
-                }
+                for part, rows in parts.items():
+                    self._add(part + suffix, fused.take(np.array(rows)))
 
     def unstack(
         self, name: str, count: int, name_of: Callable[[int], str], *, transposed: bool = False
@@ -104,14 +128,19 @@ class Parameters:
             )
         for index in range(count):
             item = stack.item(index)
-            self._unused[name_of(index)] = item.transposed() if transposed else item
+            self._add(name_of(index), item.transposed() if transposed else item)
 
     def check_all_used(self) -> None:
         for name in self._unused:
-            if not name.endswith(_DERIVED):
+            if not (_DERIVED.search(name) or _SIDE_PARTS.match(name)):
                 raise self.error(
                     f"has the tensor {brief(name)}, for which its architecture has no place"
                 )
 
     def error(self, complaint: str) -> ModelError:
         return ModelError(f"{self._checkpoint.name} {complaint}")
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if name in self:
+            raise self.error(f"has two tensors that stand for {brief(name)}")
+        self._unused[name] = tensor

@@ -11,6 +11,7 @@ class Phi3(Llama):
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
     }
+    may_turn_part = True
 
     def slides(self, index: int) -> bool:
         return True

@@ -14,10 +14,26 @@ from plancha.weights.settings import Settings
 
 def read_scaling(config: Settings) -> Settings:
     """The RoPE settings in one place. Older configs keep some of them at the top."""
-    scaling = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    at_top = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-    defaults = {key: config.values[key] for key in at_top if key in config}
-    return scaling.with_defaults(defaults | {"rope_type": scaling.text("type", "default")})
+    newer = config.section("rope_parameters")
+    scaling = config.section(_scaling_key(config))
+    for layer_type in ("full_attention", "sliding_attention"):
+        scaling.expect(layer_type)
+    at_top = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    scaling = Settings(
+        scaling.origin, at_top | {"rope_type": scaling.text("type", "default")} | scaling.values
+    )
+    # transformers would drop this base without a word.
+    if "rope_theta" in newer and newer.number("rope_theta") != scaling.number("rope_theta", 10_000):
+        raise ModelError(
+            f"{config.origin} has both rope_scaling and rope_parameters, "
+            "with different values of rope_theta; keep only one"
+        )
+    original = "original_max_position_embeddings"  # of the two, transformers takes that at the top
+    return scaling.with_changes({original: config.values[original]} if original in config else {})
+
+
+def _scaling_key(config: Settings) -> str:
+    return "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
 
 
 def with_overrides(config: Settings, overrides: Mapping[str, Any]) -> Settings:
@@ -30,9 +46,9 @@ def with_overrides(config: Settings, overrides: Mapping[str, Any]) -> Settings:
         raise ModelError("this model has several RoPEs: override the section that holds them")
     theta = {"rope_theta": asked.values.get("rope_theta", own.get("rope_theta"))}
     theta = {key: value for key, value in theta.items() if value}
-    key = "rope_scaling" if "rope_scaling" in config else "rope_parameters"
-    section = config.section(key).values
-    return config.with_changes({key: section | theta if "rope_theta" in asked else theta | section})
+    section = config.section(_scaling_key(config)).values
+    section = section | theta if "rope_theta" in asked else theta | section
+    return config.with_changes({"rope_scaling": None, "rope_parameters": section})
 
 
 def build_rope(

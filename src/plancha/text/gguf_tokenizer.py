@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
-from tokenizers.pre_tokenizers import ByteLevel, Digits, PreTokenizer, Sequence, Split
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, PreTokenizer, Sequence, Split
 
 from plancha.errors import ModelError, brief
 from plancha.weights.settings import Settings
@@ -62,12 +62,23 @@ _FAMILIES = {
     "smollm": _Family(single_digits=True),
     "tekken": _Family(_by_case("", ""), whole_words=True, starts_with_bos=True),
 }
+# These change a text before it is cut into pieces, in ways that are not implemented.
+_UNSUPPORTED = (
+    "dna_auto_tags",
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+    "precompiled_charsmap",
+    "remove_extra_whitespaces",
+)
+_COMPOSES = "tokenizer.ggml.normalizer.nfc"
 
 
 def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
     pieces = metadata.items("tokenizer.ggml.tokens", str)
     types = metadata.items("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(pieces))
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    for key in _UNSUPPORTED:
+        metadata.expect(f"tokenizer.ggml.{key}", False, [])
     match metadata.text("tokenizer.ggml.model"):
         case "gpt2":
             tokenizer, starts_with_bos = _byte_level(metadata, vocabulary)
@@ -118,7 +129,7 @@ def _byte_level(
         steps.append(Split(Regex(family.pattern), "isolated"))
     steps.append(ByteLevel(add_prefix_space=False, use_regex=not family.pattern))
     tokenizer.pre_tokenizer = Sequence(steps)
-    if family.composes:
+    if metadata.flag(_COMPOSES, family.composes):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer, family.starts_with_bos
@@ -140,10 +151,17 @@ def _sentencepiece(metadata: Settings, vocabulary: dict[str, int]) -> tokenizers
     tokenizer = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefixed = metadata.flag("tokenizer.ggml.add_space_prefix", True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
-    )
+    # Newer files say where a space is put in. In older ones, it follows every special token too.
+    scheme_key = "tokenizer.ggml.metaspace.prepend_scheme"
+    metadata.expect(scheme_key, "always", "first", "never")
+    scheme = metadata.text(scheme_key, "")
+    prefixed = metadata.flag("tokenizer.ggml.add_space_prefix", True) and scheme != "never"
+    steps: list[normalizers.Normalizer] = [normalizers.NFC()] * metadata.flag(_COMPOSES, False)
+    if scheme and prefixed:
+        tokenizer.pre_tokenizer = Metaspace(_SPACE, scheme, split=False)
+    else:
+        steps += [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
+    tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         + [decoders.Strip(" ", left=1)] * prefixed

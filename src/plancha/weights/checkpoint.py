@@ -1,165 +1,93 @@
-"""Opening a model by its Hub id, its folder or its GGUF file."""
+"""Opening a model by its Hub id or link, its folder or its GGUF file."""
 
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from plancha.errors import ModelError, brief
 from plancha.files import user_path
-from plancha.weights import gguf_model, prequantized
-from plancha.weights.gguf_file import read_gguf_model, split_names
-from plancha.weights.safetensors_file import read_safetensors
-from plancha.weights.settings import Settings, parse_settings
-from plancha.weights.tensor import Tensor
+from plancha.weights.folder import Folder, LocalFolder
+from plancha.weights.folder_checkpoint import FolderCheckpoint
+from plancha.weights.gguf_checkpoint import GgufCheckpoint
+from plancha.weights.gguf_file import split_names
 
-# GGUF has room for few end tokens and files often declare just one, so the rest go by name.
-_END_PIECES = {
-    "</s>",
-    "<end_of_turn>",
-    "<eos>",
-    "<|call|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|return|>",
-}
-_NORMAL_TOKEN = 1
+if TYPE_CHECKING:
+    from plancha.weights.hub import HubFolder
 
-
-class FolderCheckpoint:
-    """Hugging Face's layout, on disk or on the Hub."""
-
-    def __init__(self, name: str, find: Callable[[str], Path | None]) -> None:
-        self.name = name
-        self.find = find
-        self.config = self.settings("config.json", required=True)
-        self._quantization = self.config.section("quantization_config")
-        prequantized.check_method(self._quantization)
-
-    def require(self, filename: str) -> Path:
-        if path := self.find(filename):
-            return path
-        raise ModelError(f"{self.name} has no {filename}")
-
-    def settings(self, filename: str, *, required: bool = False) -> Settings:
-        path = self.require(filename) if required else self.find(filename)
-        return parse_settings(f"{self.name}/{filename}", path.read_bytes() if path else b"{}")
-
-    def generation_config(self) -> Settings:
-        return self.settings("generation_config.json")
-
-    def end_tokens(self) -> set[int]:
-        sources = (self.config, self.generation_config())
-        return {token for source in sources for token in source.items("eos_token_id", int, [])}
-
-    def pools_by_mean(self) -> bool:
-        """Whether sentence-transformers would average the tokens' states, or take the last."""
-        if self.find("2_Dense/config.json"):
-            raise ModelError(f"{self.name} has a dense layer after pooling, which is not supported")
-        pooling = self.settings("1_Pooling/config.json")
-        for mode in ("cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"):
-            pooling.expect(f"pooling_mode_{mode}", False)
-        pooling.expect("pooling_mode", "mean", "lasttoken")
-        return pooling.flag("pooling_mode_mean_tokens", pooling.text("pooling_mode", "") == "mean")
-
-    def tensors(self) -> dict[str, Tensor]:
-        return prequantized.assemble(self._quantization, self._stored_tensors())
-
-    def _stored_tensors(self) -> dict[str, Tensor]:
-        if path := self.find("model.safetensors"):
-            return read_safetensors(path)
-        homes = self.settings("model.safetensors.index.json").section("weight_map")
-        if not homes.values:
-            raise ModelError(
-                f"{self.name} has no model.safetensors, whole or in shards "
-                "(pickled .bin and .pt weights are never loaded, as they can run code)"
-            )
-        tensors: dict[str, Tensor] = {}
-        for shard in sorted({homes.text(name) for name in homes.values}):
-            if Path(shard).name != shard or not shard.isprintable():
-                raise ModelError(f"{self.name} lists the shard {brief(shard)}, outside its folder")
-            tensors |= read_safetensors(self.require(shard))
-        return tensors
-
-
-class GgufCheckpoint:
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self.metadata, self._tensors = read_gguf_model(path)
-        self.config = gguf_model.translate_config(self.metadata, self._tensors)
-
-    def generation_config(self) -> Settings:
-        keys = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-        values = self.metadata.values
-        return Settings(
-            self.name, {ours: values.get(f"general.sampling.{key}") for key, ours in keys.items()}
-        )
-
-    def end_tokens(self) -> set[int]:
-        keys = (f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom"))
-        declared = {token for key in keys for token in self.metadata.items(key, int, [])}
-        pieces = self.metadata.items("tokenizer.ggml.tokens", str)
-        kinds = self.metadata.items("tokenizer.ggml.token_type", int, [])
-        named = {
-            piece: token
-            for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=False))
-            if piece in _END_PIECES and kind != _NORMAL_TOKEN
-        }
-        if "<|return|>" in named:  # in gpt-oss, <|end|> closes only one message of a turn
-            return (declared | {*named.values()}) - {named.get("<|end|>", -1)}
-        return declared | {*named.values()}
-
-    def tensors(self) -> dict[str, Tensor]:
-        return gguf_model.translate_tensors(self.metadata, self.config, self._tensors)
-
+__all__ = ["Checkpoint", "FolderCheckpoint", "GgufCheckpoint", "open_checkpoint", "open_tokenizer"]
 
 Checkpoint = FolderCheckpoint | GgufCheckpoint
 
 
 def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    return _open(model, revision, for_tokenizer=False)
+
+
+def open_tokenizer(name: str) -> Checkpoint:
+    """Like `open_checkpoint`, but a tokenizer.json is enough, and is preferred to GGUF files."""
+    if (path := user_path(name)).name == "tokenizer.json" and path.is_file():
+        name = str(path.parent)
+    return _open(name, None, for_tokenizer=True)
+
+
+def _open(model: str, revision: str | None, *, for_tokenizer: bool) -> Checkpoint:
     path = user_path(model)
     if path.is_file():
         if path.suffix.lower() in (".safetensors", ".json"):
             raise ModelError(f"{model} is only part of a model; name its folder instead")
         return GgufCheckpoint(path)
     if model and path.is_dir():
-        return _open_folder(path)
-    if model.startswith(("/", ".", "~")) or (path.suffix.lower() == ".gguf" and ":" not in model):
+        names = [each.name for each in path.iterdir()]
+        if _is_gguf(names, for_tokenizer):
+            return GgufCheckpoint(path / _one_gguf(str(path), names, ""))
+        return FolderCheckpoint(LocalFolder(path))
+    if model.startswith(("/", ".", "~")):
         raise ModelError(f"{model}: no such file or folder")
 
-    return _open_hub(model, revision)
+    from plancha.weights.hub import HubFolder
+    from plancha.weights.hub_address import HubAddress, is_link
+
+    if path.suffix.lower() == ".gguf" and ":" not in model and not is_link(model):
+        raise ModelError(f"{model}: no such file or folder")
+    address = HubAddress.parse(model, revision)
+    folder = HubFolder(address)
+    is_named_gguf = address.repository.lower().endswith("gguf") and not for_tokenizer
+    if address.tag or is_named_gguf or _is_gguf(folder.files(), for_tokenizer):
+        return _fetch_gguf(folder, _choose_gguf(folder, address.tag))
+    return FolderCheckpoint(folder)
 
 
-def _open_hub(model: str, revision: str | None) -> Checkpoint:
-    from plancha.weights.hub import HubRepository
+def _is_gguf(files: Sequence[str], for_tokenizer: bool) -> bool:
+    if for_tokenizer and "tokenizer.json" in files:
+        return False
+    has_safetensors = any(file.endswith(".safetensors") for file in files)
+    return bool(_gguf_models(files, "")) and not (has_safetensors and "config.json" in files)
 
-    name, _, tag = model.partition(":")
-    repository = HubRepository(name, revision)
-    if not tag and repository.find("config.json") and not name.lower().endswith("gguf"):
-        return FolderCheckpoint(name, repository.find)
-    files = repository.cached_files() if tag else []
+
+def _choose_gguf(folder: "HubFolder", tag: str) -> str:
+    files = folder.cached_files()
     if not _gguf_models(files, tag):
-        files = repository.files()
-    parts = [repository.find(part) for part in split_names(_one_gguf(name, files, tag))]
-    if not (parts[0] and all(parts)):
-        raise ModelError(f"some of the {len(parts)} files of {model} could not be fetched")
+        files = folder.files()
+    if not _gguf_models(files, tag) and folder.cached_files():
+        files = folder.newer_files()  # it may have been uploaded since
+        if len(_gguf_models(files, tag)) == 1:
+            folder.update()
+    return _one_gguf(folder.name, files, tag)
+
+
+def _fetch_gguf(folder: Folder, name: str) -> GgufCheckpoint:
+    parts = []
+    for part in split_names(name):
+        if not (path := folder.find(part)):
+            raise ModelError(f"{folder.name} has no {part}")
+        parts.append(path)
     return GgufCheckpoint(parts[0])
 
 
-def _open_folder(folder: Path) -> Checkpoint:
-    names = [path.name for path in folder.iterdir()]
-    if _gguf_models(names, "") and not any(name.endswith(".safetensors") for name in names):
-        return GgufCheckpoint(folder / _one_gguf(str(folder), names, ""))
-    return FolderCheckpoint(
-        str(folder), lambda name: folder / name if (folder / name).is_file() else None
-    )
-
-
-def _gguf_models(files: Iterable[str], tag: str) -> list[str]:
+def _gguf_models(files: Sequence[str], tag: str) -> list[str]:
     """The first part of each model whose name ends in the tag, such as Q4_K_M."""
+    if tag in files:
+        return split_names(tag)[:1]
     ending = rf"(^|[-./]|(?<![a-z]\d)_){re.escape(tag)}" if tag else ""
     pattern = re.compile(
         rf"{ending}(-\d{{5}}-of-\d{{5}})?(\.gguf)$|{ending}$(?<=\.gguf)", re.IGNORECASE
@@ -168,12 +96,12 @@ def _gguf_models(files: Iterable[str], tag: str) -> list[str]:
     return sorted({split_names(file)[0] for file in models})
 
 
-def _one_gguf(home: str, files: list[str], tag: str) -> str:
+def _one_gguf(home: str, files: Sequence[str], tag: str) -> str:
     matches = _gguf_models(files, tag)
     if len(matches) == 1:
         return matches[0]
     if not (choices := matches or _gguf_models(files, "")):
-        raise ModelError(f"{home} has no {'GGUF file' if tag else 'config.json or GGUF file'}")
+        raise ModelError(f"{home} has no GGUF file")
     problem = (
         f"several GGUF files{f' for {tag}' * bool(tag)}" if matches else f"no GGUF file for {tag}"
     )

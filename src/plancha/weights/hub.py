@@ -1,89 +1,221 @@
-"""Fetching a model's files from the Hugging Face Hub, one at a time and only when needed."""
+"""A model's folder on the Hugging Face Hub, all at one commit.
 
+The cache is preferred, so that a start needs no network and a model never changes unasked. A file
+is absent only if the Hub has said so. One that merely cannot be fetched is an error.
+"""
+
+import glob
 import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import (
-    constants,
-    errors,
-    hf_hub_download,
-    list_repo_files,
-    try_to_load_from_cache,
-)
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from plancha.errors import ModelError, brief, first_line
+from plancha.progress import format_bytes
+from plancha.weights.folder import UnknownFileError
+from plancha.weights.hub_address import HubAddress
 
 logger = logging.getLogger(__name__)
 
+PATIENCE_SECONDS = 3.0
+_LARGE_FILE_BYTES = 32 << 20
+# Few models have these, and few programs ask for them, so a whole cache may say nothing of them.
+_RARE_FILES = ("additional_chat_templates/", "chat_template.json", "special_tokens_map.json")
 
-class HubRepository:
-    """Prefers the cache, so that a start needs no network and a model never changes unasked."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        try:
-            validate_repo_id(name)
-        except errors.HFValidationError as error:
-            raise ModelError(f"{brief(name)} is not a file, a folder or a Hub id") from error
-        self._name = name
-        self._revision = revision
-        self._pinned = False
-        self._reachable = True
-
-    def find(self, filename: str) -> Path | None:
-        cached = try_to_load_from_cache(self._name, filename, revision=self._revision)
-        if cached is not None and not isinstance(cached, str):
-            return None  # the cache remembers that there is no such file
-        if found := cached or self._download(filename):
-            # The first file fixes the commit, so that all come from the same one.
-            self._revision = Path(found).parents[filename.count("/")].name
-            self._pinned = True
-            return Path(found)
-        return None
-
-    def cached_files(self) -> list[str]:
-        folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *self._name.split("/")]))
-        reference = folder / "refs" / (self._revision or "main")
-        commit = reference.read_text().strip() if reference.is_file() else self._revision or "main"
-        snapshot = folder / "snapshots" / commit
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+class HubFolder:
+    def __init__(self, address: HubAddress) -> None:
+        self._repository, self._revision = address.repository, address.revision
+        self._prefix = address.folder and f"{address.folder}/"
+        self.name = f"{self._repository}/{address.folder}".rstrip("/")
+        self._unlisted_because: ModelError | None = None
+        self._serves_files = False
 
     def files(self) -> list[str]:
-        try:
-            return list_repo_files(self._name, revision=self._revision)
-        except Exception as error:
-            if cached := self.cached_files():
-                return cached
-            raise self._explain(error, "listing it on") from error
+        if self._listing is None:
+            return self.cached_files()
+        return self._within(self._listing)
 
-    def _download(self, filename: str) -> str | None:
-        if not self._reachable:
+    def cached_files(self) -> list[str]:
+        return self._within(self._snapshot_files())
+
+    def find(self, filename: str) -> Path | None:
+        path = self._prefix + filename
+        cached = hub.try_to_load_from_cache(self._repository, path, revision=self._commit)
+        if cached is not None:  # the cache also remembers some files as absent
+            return Path(cached) if isinstance(cached, str) else None
+        if self._listing is not None:
+            return self._download(path, self._commit) if path in self._listing else None
+        if self._serves_files:  # some mirrors cannot list them
+            with suppress(_NoSuchFileError):
+                return self._download(path, self._commit)
             return None
+        if self._seems_absent(filename):
+            return None
+        raise UnknownFileError(
+            f"the cache does not say whether {self.name} has {filename}, "
+            f"so it must be opened once with the Hub in reach: {self._unlisted_because}"
+        )
+
+    def newer_files(self) -> list[str]:
+        """What the Hub has now, which may be more than it had at the cached commit."""
+        with self._asking("its list of files"):
+            self._check_reachable()
+            return self._within(hub.list_repo_files(self._repository, revision=self._revision))
+
+    def update(self) -> None:
+        """Move to the commit that the Hub has now."""
+        self._commit = self._resolve()
+        self.__dict__.pop("_listing", None)
+
+    @cached_property
+    def _commit(self) -> str:
+        if not self._snapshot(self._revision):
+            # Of the client's calls, only a download has both a timeout and retries.
+            with suppress(_NoSuchFileError):
+                self._download("config.json", self._revision)
+        snapshot = self._snapshot(self._revision)
+        return snapshot.name if snapshot else self._resolve()
+
+    def _resolve(self) -> str:
+        with self._asking("its latest commit"):
+            return hub.resolve_revision(self._repository, revision=self._revision).resolved
+
+    @cached_property
+    def _listing(self) -> list[str] | None:
+        """None if the Hub will not give it now, and it is not cached, as older clients left it."""
+        commit, cached = self._commit, self._snapshot_files()
+        if listing := self._cached_listing():
+            return listing
         try:
-            return hf_hub_download(self._name, filename, revision=self._revision)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # the client lets through those of its HTTP libraries
-            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
-            if self._pinned and status == 404:
-                return (
-                    None  # mirrors leave out the header by which the client tells what is missing
+            with self._asking("its list of files"):
+                self._check_reachable()
+                if cached:  # a snapshot, even of a file that is already here, caches the listing
+                    hub.snapshot_download(
+                        self._repository,
+                        revision=commit,
+                        allow_patterns=glob.escape(cached[0]),
+                        tqdm_class=_NoBar,
+                    )
+                return self._cached_listing() or hub.list_repo_files(
+                    self._repository, revision=commit
                 )
-            if self._pinned and isinstance(error, errors.LocalEntryNotFoundError):
-                logger.warning("The Hub cannot be reached; using the cached part of %s", self._name)
-                self._reachable = False
-                return None
-            raise self._explain(error, f"fetching its {filename} from") from error
+        except ModelError as error:
+            if not cached:
+                raise
+            if not self._serves_files:
+                logger.warning("Using only what is cached: %s", error)
+            self._unlisted_because = error
+        # Every repository has this file, and only a download of all of it takes it.
+        return cached if ".gitattributes" in cached else None
 
-    def _explain(self, error: Exception, attempt: str) -> ModelError:
+    def _cached_listing(self) -> list[str] | None:
+        try:
+            tree = hub.get_cached_repo_tree(self._repository, revision=self._commit)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return [file.path for file in tree]
+
+    def _seems_absent(self, filename: str) -> bool:
+        """With no listing, a file is done without only if it is rare, or another stands for it."""
+        cached = self.cached_files()
+        if filename == "model.safetensors":
+            return "model.safetensors.index.json" in cached
+        if filename == "chat_template.jinja" and "tokenizer_config.json" in cached:
+            config = self.find("tokenizer_config.json")
+            return config is not None and b'"chat_template"' in config.read_bytes()
+        return filename.startswith(_RARE_FILES)
+
+    def _snapshot(self, revision: str | None) -> Path | None:
+        try:
+            folder = hub.snapshot_download(
+                self._repository, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
+        except errors.LocalEntryNotFoundError:
+            return None
+        return Path(folder)
+
+    def _snapshot_files(self) -> list[str]:
+        if not (snapshot := self._snapshot(self._commit)):
+            return []
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        return sorted(path.relative_to(snapshot).as_posix() for path in files)
+
+    def _within(self, paths: list[str]) -> list[str]:
+        return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
+
+    def _check_reachable(self) -> None:
+        """A listing has no timeout, so a Hub that has hung is found by a call that has one."""
+        url = hub.hf_hub_url(self._repository, "config.json", revision=self._commit)
+        try:
+            hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self._serves_files = True
+        except errors.HfHubHTTPError as error:  # a gated model can still be listed
+            self._serves_files = type(error) is errors.RemoteEntryNotFoundError
+
+    def _download(self, path: str, revision: str | None) -> Path:
+        with self._asking(path, ", or for another process's lock on it in the cache") as notice:
+
+            class Bar(tqdm):  # the client makes one when the bytes begin to come
+                def __init__(self, *, total: int | None = None, **options: Any) -> None:
+                    notice.cancel()
+                    is_second = str(options.get("name")).endswith(".transfer")  # as Xet has two
+                    if (total or 0) > _LARGE_FILE_BYTES and not is_second:
+                        logger.info("Downloading %s (%s)", path, format_bytes(total or 0))
+                    super().__init__(total=total, **options)  # type: ignore[no-untyped-call]
+
+            return Path(
+                hub.hf_hub_download(self._repository, path, revision=revision, tqdm_class=Bar)
+            )
+
+    @contextmanager
+    def _asking(self, subject: str, other_cause: str = "") -> Iterator[threading.Timer]:
+        """Say so if the Hub is slow to give something, and why if it does not."""
+        message = f"{self._repository}: waiting for the Hub to give {subject}{other_cause}"
+        notice = threading.Timer(PATIENCE_SECONDS, logger.warning, ["%s", message])
+        notice.start()
+        try:
+            yield notice
+        except Exception as error:  # the client lets through those of its HTTP libraries
+            raise self._explain(error, subject) from error
+        finally:
+            notice.cancel()
+
+    def _explain(self, error: Exception, subject: str) -> ModelError:
+        name = self._repository
         match error:
             case errors.GatedRepoError():
-                reason = "is gated: accept its terms on the Hub, and set HF_TOKEN"
+                return ModelError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN")
             case errors.RevisionNotFoundError():
-                reason = f"has no revision {brief(self._revision)}"
+                revision = self.__dict__.get("_commit", self._revision)
+                return ModelError(f"{name} has no revision {brief(revision)}")
             case errors.RepositoryNotFoundError():
-                reason = "is not a file, a folder or a model on the Hub (if private, set HF_TOKEN)"
-            case _:
-                cause = first_line(error.__cause__ or error)
-                reason = f"is not a file or a folder, and {attempt} the Hub failed: {cause}"
-        return ModelError(f"{self._name} {reason}")
+                return ModelError(
+                    f"{name} is not a file, a folder or a model on the Hub "
+                    "(if private, set HF_TOKEN)"
+                )
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        # Mirrors leave out the header by which the client tells what is missing.
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if constants.is_offline_mode():
+            reason = "HF_HUB_OFFLINE is set"
+        else:
+            reason = f"status {status}" if status else first_line(cause or error)
+        kind = _NoSuchFileError if status == 404 else ModelError
+        return kind(f"{name}: {subject} is not cached, and the Hub did not give it ({reason})")
+
+
+class _NoSuchFileError(ModelError):
+    pass
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]

@@ -53,6 +53,8 @@ def check_method(config: Settings) -> None:
     config.expect("bits", 4, *[8] * (method == "gptq"))
     config.expect("checkpoint_format", "gptq", "gptq_v2")
     config.expect("dynamic", {})
+    if method == "gptq":
+        config.expect("format", "gptq", "gptq_v2")
     config.expect("transform_config", {})
     config.expect("quant_algo", "FP8", "NVFP4")
     config.section("sparsity_config").expect("format", "dense")
@@ -231,7 +233,8 @@ def _awq_or_gptq(layer: _Layer) -> Tensor:
         return _reordered(by_output(words) if is_awq else _fields(_whole(words).T, bits), order)
 
     # GPTQ's first format stores each zero point less one.
-    lowered = not is_awq and layer.config.text("checkpoint_format", "gptq") == "gptq"
+    version = layer.config.text("checkpoint_format", layer.config.text("format", "gptq"))
+    lowered = not is_awq and version == "gptq"
     matrix = _integers(
         layer,
         bits,

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from plancha.errors import ModelError, brief, first_line
 
 _KIND_NAMES = {
@@ -104,10 +106,9 @@ def parse_settings(origin: str, content: bytes) -> Settings:
 
 
 def read_text(path: Path) -> str:
-    """A text file's content, with or without a BOM and with any line endings."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
+    """A text file's content, in UTF-8 or as its BOM says, and with any line endings."""
     try:
-        return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
     except UnicodeError as error:
         raise ModelError(f"{path} is not UTF-8 text: {first_line(error)}") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")

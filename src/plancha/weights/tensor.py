@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from plancha.errors import ModelError, brief
 from plancha.weights.formats import F32, Blocks, Floats, Format
 
+_PIECE_VALUES = 1 << 18
+
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
@@ -44,6 +46,20 @@ class Tensor:
 
     def values(self) -> Floats:
         return np.ascontiguousarray(self.decode(0, self.rows)).reshape(self.shape)
+
+    def equals(self, other: "Tensor") -> bool:
+        """Whether the values are the same. It reads piece by piece, up to a difference."""
+        is_reordered = self.column_order is not None or other.column_order is not None
+        if is_reordered or self.shape != other.shape:
+            return False
+        is_whole = self.reads_whole or other.reads_whole
+        step = self.rows if is_whole else max(1, _PIECE_VALUES // self.columns)
+
+        def piece(tensor: Tensor, start: int) -> bytes:
+            read = tensor.read if self.format is other.format else tensor.decode
+            return read(start, min(start + step, self.rows)).tobytes()
+
+        return all(piece(self, row) == piece(other, row) for row in range(0, self.rows, step))
 
     def item(self, index: int) -> "Tensor":
         """One of a stack of matrices or vectors."""

@@ -1,0 +1,38 @@
+"""Where a model's files are: a folder on disk, or one on the Hub."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from plancha.errors import ModelError
+
+
+class UnknownFileError(ModelError):
+    """There is no telling whether a folder has a file."""
+
+
+class Folder(Protocol):
+    name: str
+
+    def files(self) -> Sequence[str]:
+        """The paths of the files that are known to be in it."""
+
+    def find(self, filename: str) -> Path | None:
+        """None if there is no such file. One that cannot be had is an error."""
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path
+
+    def files(self) -> list[str]:
+        # A model's own folders are numbered, as 1_Pooling is. Others may hold anything.
+        paths = [*self._path.glob("*"), *self._path.glob("[0-9]_*/*")]
+        return [path.relative_to(self._path).as_posix() for path in paths]
+
+    def find(self, filename: str) -> Path | None:
+        path = self._path / filename
+        if path.is_symlink():
+            path.stat()  # a link that leads nowhere is a file that was lost
+        return path if path.is_file() else None

@@ -1,0 +1,108 @@
+"""A model in Hugging Face's layout, on disk or on the Hub."""
+
+import logging
+import re
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from plancha.errors import ModelError, brief
+from plancha.weights import prequantized
+from plancha.weights.folder import Folder, UnknownFileError
+from plancha.weights.safetensors_file import read_safetensors
+from plancha.weights.settings import Settings, parse_settings
+from plancha.weights.tensor import Tensor
+
+logger = logging.getLogger(__name__)
+
+POOLING_FILE = "1_Pooling/config.json"
+_SMALL_FILES = re.compile(
+    r"(generation_config|tokenizer|tokenizer_config)\.json"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
+_INDEX = "model.safetensors.index.json"
+
+
+class FolderCheckpoint:
+    def __init__(self, folder: Folder) -> None:
+        self.name = folder.name
+        self.find = folder.find
+        self._folder = folder
+
+    @cached_property
+    def config(self) -> Settings:
+        """Read on first use, as a folder that gives only a tokenizer need not have one."""
+        if not self.find("config.json") and "adapter_config.json" in self._folder.files():
+            raise ModelError(f"{self.name} is an adapter: give it to --lora-modules, with its base")
+        config = self.settings("config.json", required=True)
+        config.expect("transformers_weights", "model.safetensors", _INDEX)
+        prequantized.check_method(config.section("quantization_config"))
+        return config
+
+    def require(self, filename: str) -> Path:
+        if path := self.find(filename):
+            return path
+        raise ModelError(f"{self.name} has no {filename}")
+
+    def settings(self, filename: str, *, required: bool = False) -> Settings:
+        path = self.require(filename) if required else self.find(filename)
+        return parse_settings(f"{self.name}/{filename}", path.read_bytes() if path else b"{}")
+
+    def generation_config(self) -> Settings:
+        """Models from before there was such a file keep its settings in config.json."""
+        has_own = self.find("generation_config.json")
+        return self.settings("generation_config.json" if has_own else "config.json")
+
+    def end_tokens(self) -> set[int]:
+        sources = (self.config, self.config.section("text_config"), self.generation_config())
+        return {token for source in sources for token in source.items("eos_token_id", int, [])}
+
+    def pools_by_mean(self) -> bool:
+        """Whether sentence-transformers would average the tokens' states, or take the last."""
+        for file in self._folder.files():
+            if step := re.match(r"[1-9]_(?!Pooling/|Normalize/)([A-Z]\w+)/", file):
+                raise ModelError(
+                    f"{self.name} has a {step[1].lower()} layer beside its pooling, "
+                    "which is not supported"
+                )
+        pooling = self.settings(POOLING_FILE)
+        for mode in ("cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"):
+            pooling.expect(f"pooling_mode_{mode}", False)
+        pooling.expect("pooling_mode", "mean", "lasttoken")
+        mean = pooling.flag("pooling_mode_mean_tokens", pooling.text("pooling_mode", "") == "mean")
+        if mean:  # sentence-transformers would give the two end to end
+            pooling.expect("pooling_mode_lasttoken", False)
+        return mean
+
+    def tensors(self) -> dict[str, Tensor]:
+        files = self._folder.files()
+        if "hadamard_packing.json" in files:
+            raise ModelError(f"{self.name} has rotated weights (hadamard_packing.json)")
+        if "adapter_config.json" in files:
+            logger.warning("%s also holds an adapter, which only --lora-modules applies", self.name)
+        # The small files come before the weights, and no request is left to wait for the Hub.
+        for file in filter(_SMALL_FILES.fullmatch, files):
+            self.find(file)
+        with suppress(UnknownFileError):  # only embeddings depend on it, and they then fail
+            self.find(POOLING_FILE)
+        quantization = self.settings("config.json").section("quantization_config")
+        return prequantized.assemble(quantization, self._stored_tensors())
+
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        wants_index = self.config.text("transformers_weights", "") == _INDEX
+        if not wants_index and (path := self.find("model.safetensors")):
+            return read_safetensors(path)
+        homes = self.settings(_INDEX).section("weight_map")
+        if not homes.values:
+            raise ModelError(
+                f"{self.name} has no model.safetensors, whole or in shards "
+                "(pickled .bin and .pt weights are never loaded, as they can run code)"
+            )
+        tensors: dict[str, Tensor] = {}
+        for shard in sorted({homes.text(name) for name in homes.values}):
+            if Path(shard).name != shard or not shard.isprintable():
+                raise ModelError(f"{self.name} lists the shard {brief(shard)}, outside its folder")
+            for name, tensor in read_safetensors(self.require(shard)).items():
+                if name not in tensors or homes.values.get(name) == shard:
+                    tensors[name] = tensor
+        return tensors

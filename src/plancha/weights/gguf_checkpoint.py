@@ -1,0 +1,90 @@
+"""A model in a GGUF file."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from plancha.errors import ModelError, brief
+from plancha.weights.gguf_config import translate_config
+from plancha.weights.gguf_file import read_gguf_model
+from plancha.weights.gguf_model import translate_tensors
+from plancha.weights.settings import Settings
+from plancha.weights.tensor import Tensor
+
+logger = logging.getLogger(__name__)
+
+# GGUF has room for few end tokens and files often declare just one, so the rest go by name.
+_END_PIECES = {
+    "</s>",
+    "<end_of_turn>",
+    "<eos>",
+    "<|call|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "<|return|>",
+}
+_NORMAL_TOKEN = 1
+_SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+_POOLINGS = {0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_TEMPLATE = "tokenizer.chat_template"
+
+
+class GgufCheckpoint:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.metadata, self._tensors = read_gguf_model(path)
+        # From Mistral's format, the converter writes only a name, such as mistral-v7.
+        if (template := self.metadata.text(_TEMPLATE, "")) and "{" not in template:
+            logger.warning(
+                "%s only names its chat template (%s), so chat needs --chat-template",
+                path,
+                brief(template),
+            )
+            self.metadata = self.metadata.with_changes({_TEMPLATE: None})
+
+    @cached_property
+    def config(self) -> Settings:
+        """Read on first use, as a file that gives only a tokenizer need not have one."""
+        return translate_config(self.metadata, self._tensors)
+
+    def generation_config(self) -> Settings:
+        # The shortest decimal that gives the same float32 is the one that the author wrote.
+        sampling = {
+            _SAMPLING_KEYS.get(key, key): float(str(np.float32(value)))
+            if type(value) is float and abs(value) < 1e38
+            else value
+            for key, value in self.metadata.under("general.sampling.").values.items()
+        }
+        suppressed = self.metadata.values.get("tokenizer.ggml.suppress_tokens")
+        return Settings(self.name, sampling | {"suppress_tokens": suppressed})
+
+    def end_tokens(self) -> set[int]:
+        keys = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+        keys.append("tokenizer.ggml.eos_token_ids")  # Ollama's
+        declared = {token for key in keys for token in self.metadata.items(key, int, [])}
+        pieces = self.metadata.items("tokenizer.ggml.tokens", str)
+        kinds = self.metadata.items("tokenizer.ggml.token_type", int, [])
+        named = {
+            piece: token
+            for token, (piece, kind) in enumerate(zip(pieces, kinds, strict=False))
+            if piece in _END_PIECES and kind != _NORMAL_TOKEN
+        }
+        if "<|return|>" in named:  # in gpt-oss, <|end|> closes only one message of a turn
+            return (declared | {*named.values()}) - {named.get("<|end|>", -1)}
+        return declared | {*named.values()}
+
+    def pools_by_mean(self) -> bool:
+        key = f"{self.metadata.text('general.architecture')}.pooling_type"
+        pooling = _POOLINGS.get(self.metadata.get(key, int, 0), "unknown")
+        if pooling not in ("none", "mean", "last"):
+            raise ModelError(f"{self.name} sets {key} to {pooling}, which is not supported")
+        return pooling == "mean"
+
+    def tensors(self) -> dict[str, Tensor]:
+        return translate_tensors(self.metadata, self.config, self._tensors)
