@@ -21,6 +21,15 @@ class RequestError(PlanchaError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(RequestError):
+    """A prompt has `length` tokens, or at least so many, where `most` would fit."""
+
+    def __init__(self, message: str, length: int, most: int) -> None:
+        super().__init__(message, "prompt")
+        self.length = length
+        self.most = most
+
+
 def brief(value: object, limit: int = 80) -> str:
     """Quote something that a user or a file supplied, on one line of bounded length."""
     text = repr(value)

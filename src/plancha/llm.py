@@ -22,7 +22,6 @@ from plancha.text.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
 )
-from plancha.text.template import ChatTemplate
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -95,7 +94,7 @@ class LLM:
         generator = self._generator
         template = generator.template
         if chat_template is not None:
-            template = ChatTemplate(chat_template, generator.vocabulary.special_tokens)
+            template = template.changed(chat_template)
         is_batch = len(messages) and isinstance(messages[0], list | tuple)
         texts = [
             template.render(
@@ -109,7 +108,10 @@ class LLM:
                 Sequence[Sequence[Message]], messages if is_batch else [messages]
             )
         ]
-        prompts = [(text, generator.encode(text, add_special_tokens=False)) for text in texts]
+        prompts = [
+            (text, generator.encode(text, add_special_tokens=False, must_fit=True))
+            for text in texts
+        ]
         return self._run(prompts, sampling_params, lora_request, use_tqdm)
 
     def embed(
@@ -166,7 +168,7 @@ class LLM:
             case {"prompt_token_ids": [*tokens]} | [*tokens]:
                 return None, tokens
             case str(text) | {"prompt": str(text)}:
-                return text, self._generator.encode(text, add_special_tokens=True)
+                return text, self._generator.encode(text, add_special_tokens=True, must_fit=True)
         raise RequestError(f"a prompt must be text or a list of token ids, not {brief(prompt)}")
 
     def _run(
@@ -185,12 +187,13 @@ class LLM:
             if count != len(prompts):
                 raise RequestError(f"there are {len(prompts)} prompts but {count} {name}")
         adapters = self._adapters(lora_request, len(prompts))
-        groups = [
-            self._generator.prepare(tokens, each.clone(), adapter, priority=priority)
-            for (_, tokens), each, adapter, priority in zip(
-                prompts, params, adapters, priorities, strict=True
+        groups: list[list[Choice]] = []
+        jobs = zip(prompts, zip(params, adapters, priorities, strict=True), strict=True)
+        for (shared, adapter, priority), alike in itertools.groupby(jobs, lambda job: job[1]):
+            tokens = [prompt[1] for prompt, _ in alike]
+            groups += self._generator.prepare_all(
+                tokens, shared.clone(), adapter, priority=priority
             )
-        ]
         deltas = self._compute([choice for group in groups for choice in group], show_progress)
         return [
             RequestOutput(

@@ -3,11 +3,14 @@
 import hashlib
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
 from plancha.backends.batch import Backend, Batch, Chunk, Draw, Drawn, Sampling, Tapped
+from plancha.cooperation import checkpoint
 from plancha.engine.adapters import Adapter, AdapterCache
 from plancha.engine.options import EngineOptions
 from plancha.engine.ordering import ByLag, ByPriority, Ordering
@@ -19,7 +22,7 @@ from plancha.engine.scheduler import Plan, Scheduler
 from plancha.engine.speculation.speculator import Speculator
 from plancha.engine.statistics import MAX_TOKENS, Statistics
 from plancha.engine.tiers import Tiers
-from plancha.errors import RequestError, brief
+from plancha.errors import PromptTooLongError, RequestError, brief
 from plancha.kv.pool import PagePool
 from plancha.kv.retention import retention_for
 
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
 
 # As in vLLM. Much below it, dividing logits by the temperature overflows.
 MIN_TEMPERATURE = 0.01
+# The others wait for a mask for this share of a step. After that its request sits out.
+_MASK_PATIENCE = 0.25
+# With no others, this only bounds how long an abort or a new request waits.
+_IDLE_MASK_SECONDS = 0.02
 
 # Who wants a draw, the position that it decides, and the guess before it that it rests on.
 Asker = tuple[Request, int, int | None]
@@ -50,6 +57,7 @@ class Engine:
         self.options = options
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
+        self.max_logprobs = vocab_size if options.max_logprobs == -1 else options.max_logprobs
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocab_size)
         pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=options.shares_pages)
         self.scheduler: Scheduler[Request] = Scheduler(pool, options.max_num_seqs)
@@ -68,6 +76,9 @@ class Engine:
         self.step_tokens = 0  # that the last step computed
         self._pacer = Pacer(options.step_tokens)
         self._seeds = random.Random(options.seed)
+        self._step_seconds = 0.0
+        self._deferred: dict[Request, Future[bytes]] = {}  # each with the mask that it needs
+        self._new_masks: list[Future[bytes]] = []
 
     @property
     def has_work(self) -> bool:
@@ -82,59 +93,57 @@ class Engine:
         priority: int = 0,
     ) -> list[Request]:
         """Check a prompt and its parameters, and make a request for each choice."""
-        self._check_lengths(len(prompt), params)
+        return next(self.prepare_all([prompt], params, adapter, salt, priority))
+
+    def prepare_all(
+        self,
+        prompts: Iterable[Sequence[int]],
+        params: SamplingParams,
+        adapter: Adapter | None = None,
+        salt: str = "",
+        priority: int = 0,
+    ) -> Iterator[list[Request]]:
+        """The same for several prompts, whose requests share all that comes of the parameters."""
         if not isinstance(priority, Integral):
             raise RequestError(
                 f"priority must be a whole number, not {brief(priority)}", "priority"
             )
         if priority and self.options.scheduling_policy != "priority":
             raise RequestError("priority needs --scheduling-policy priority", "priority")
-        retention = retention_for(self.options.kv_policy, self.options.kv_budget, len(prompt))
-        tokens = self.checked_ids(prompt, "prompt")
+        params = params.for_model(self.vocab_size, self.max_logprobs)
+        sampling = self._sampling(params)
         stop_tokens = frozenset(self.checked_ids(params.stop_token_ids or (), "stop_token_ids"))
-        biases = params.logit_bias or {}
-        logit_bias = list(
-            zip(self.checked_ids(biases, "logit_bias"), map(float, biases.values()), strict=True)
-        )
-        only = list({*self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")})
+        stop_tokens = stop_tokens if params.ignore_eos else stop_tokens | self.end_tokens
         self.checked_ids(params.logprob_token_ids or (), "logprob_token_ids")
         root = b""
         if adapter or salt:
             root = hashlib.sha256(ascii((adapter and adapter.digest, salt)).encode()).digest()
         if self.events and adapter and not salt:
             self.events.adapters[root] = adapter.name
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         room = self.max_model_len if params.max_tokens is None else params.max_tokens
-        prompt_scores: list[Drawn] = []
-        return [
-            Request(
-                tokens.copy(),
-                params=params,
-                sampling=Sampling(
-                    temperature=float(
-                        params.temperature and max(params.temperature, MIN_TEMPERATURE)
-                    ),
-                    top_k=int(params.top_k) if 0 < params.top_k < self.vocab_size else 0,
-                    top_p=float(params.top_p),
-                    min_p=float(params.min_p),
-                    repetition_penalty=float(params.repetition_penalty),
-                    frequency_penalty=float(params.frequency_penalty),
-                    presence_penalty=float(params.presence_penalty),
-                    logit_bias=logit_bias,
-                    seed=(int(seed) + choice) % 2**64,
-                    only=only,
-                ),
-                prompt_length=len(tokens),
-                max_length=min(len(tokens) + room, self.max_model_len),
-                stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | self.end_tokens,
-                prompt_scores=prompt_scores,
-                adapter=adapter,
-                root=root,
-                retention=retention,
-                priority=priority,
-            )
-            for choice in range(params.n)
-        ]
+        for prompt in prompts:
+            checkpoint()
+            self._check_lengths(len(prompt), params)
+            retention = retention_for(self.options.kv_policy, self.options.kv_budget, len(prompt))
+            tokens = self.checked_ids(prompt, "prompt")
+            seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
+            prompt_scores: list[Drawn] = []
+            yield [
+                Request(
+                    tokens.copy(),
+                    params=params,
+                    sampling=replace(sampling, seed=(int(seed) + choice) % 2**64),
+                    prompt_length=len(tokens),
+                    max_length=min(len(tokens) + room, self.max_model_len),
+                    stop_tokens=stop_tokens,
+                    prompt_scores=prompt_scores,
+                    adapter=adapter,
+                    root=root,
+                    retention=retention,
+                    priority=priority,
+                )
+                for choice in range(params.n)
+            ]
 
     def prepare_pooling(
         self,
@@ -156,6 +165,9 @@ class Engine:
 
     def abort(self, request: Request) -> None:
         self.scheduler.remove(request)
+        self._deferred.pop(request, None)
+        if request.constraint:
+            request.constraint.close()
         if self.tier:
             self.tier.forget(request)
         if self.speculator:
@@ -170,18 +182,19 @@ class Engine:
             self.tier.restore(budget, patience, self._pacer.token_seconds) if self.tier else None
         )
         plan = self.scheduler.schedule(budget, ready)
+        if not plan.ends:
+            self.step_tokens = 0
+            return self._finish([])
         # Beside a prompt, a step is bound by arithmetic, and a guess costs as much as a token.
-        only_decodes = plan.ends and all(each.is_decoding for each in plan.ends)
-        speculator = self.speculator if only_decodes else None
+        speculator = self.speculator if all(each.is_decoding for each in plan.ends) else None
         starts = {each: len(each.tokens) for each in plan.ends} if speculator else {}
         drafts = speculator.draft(list(starts), budget - len(starts)) if speculator else {}
 
         started = time.monotonic()
         batch, askers = self._assemble(plan, drafts, started)
         results = self.backend.run(batch)
-        seconds = time.monotonic() - started
-        self._pacer.observe(self.step_tokens, seconds)
-        if self.statistics and self.step_tokens and self.statistics.tokens < MAX_TOKENS:
+        self._timed(seconds := time.monotonic() - started)
+        if self.statistics and self.statistics.tokens < MAX_TOKENS:
             self.statistics.observe(*cast(Tapped, self.backend).tapped(self.step_tokens))
 
         events = []
@@ -204,14 +217,34 @@ class Engine:
 
     def _begin(self, decoding: int) -> int:
         """Put the queues in order, and return the step's budget."""
+        if self._deferred:
+            self._collect_masks()
         if self._ordering:
             self._ordering.arrange(self.scheduler, time.monotonic())
         return self._pacer.budget(decoding)
 
+    def _collect_masks(self) -> None:
+        if self.step_tokens:
+            wait(self._new_masks, _MASK_PATIENCE * self._step_seconds)
+        else:
+            wait(self._deferred.values(), _IDLE_MASK_SECONDS, FIRST_COMPLETED)
+        self._new_masks = []
+        for request in [each for each, mask in self._deferred.items() if mask.done()]:
+            request.is_deferred = False
+            del self._deferred[request]
+
+    def _timed(self, seconds: float) -> None:
+        self._step_seconds = seconds
+        self._pacer.observe(self.step_tokens, seconds)
+
     def _finish(self, events: list[Event]) -> list[Event]:
-        for event in events:
-            if event.finish_reason:
-                self.abort(event.request)
+        for request in (event.request for event in events):
+            if request.finish_reason:
+                self.abort(request)
+            elif request.constraint:
+                request.is_deferred = True
+                self._deferred[request] = mask = request.constraint.prefetch()
+                self._new_masks.append(mask)
         if self.events:
             self.events.flush()
         return events
@@ -224,6 +257,8 @@ class Engine:
         draws: list[Draw] = []
         askers: list[Asker] = []
         rows = 0
+        is_alone = len(self.scheduler.running) == 1
+        deadline = now + max(_MASK_PATIENCE * self._step_seconds, is_alone * _IDLE_MASK_SECONDS)
         for request, end in plan.ends.items():
             start, request.started = request.computed, request.started or now
             tokens = request.tokens[start:end]
@@ -231,7 +266,7 @@ class Engine:
                 draws.append(draw)
                 askers.append((request, position, None))
             if guesses := drafts.pop(request, None):
-                checks = request.check_draws(guesses, draws[-1])
+                checks = request.check_draws(guesses, draws[-1].row, deadline)
                 if checks and self.scheduler.pool.extend(request.table, end + len(checks)):
                     drafts[request] = guesses = guesses[: len(checks)]
                     tokens += guesses
@@ -243,16 +278,35 @@ class Engine:
         self.step_tokens = rows
         return Batch(chunks, draws, plan.page_copies), askers
 
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        biases = params.logit_bias or {}
+        return Sampling(
+            temperature=float(params.temperature and max(params.temperature, MIN_TEMPERATURE)),
+            top_k=int(params.top_k) if 0 < params.top_k < self.vocab_size else 0,
+            top_p=float(params.top_p),
+            min_p=float(params.min_p),
+            repetition_penalty=float(params.repetition_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            presence_penalty=float(params.presence_penalty),
+            logit_bias=list(
+                zip(
+                    self.checked_ids(biases, "logit_bias"), map(float, biases.values()), strict=True
+                )
+            ),
+            only=list({*self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")}),
+        )
+
     def _check_lengths(self, prompt_length: int, params: SamplingParams) -> None:
         if not prompt_length:
             raise RequestError("the prompt is empty", "prompt")
         limit = f"This model's maximum context length is {self.max_model_len} tokens"
         least_output = max(params.min_tokens, params.max_tokens != 0)
         if prompt_length + least_output > self.max_model_len:
-            raise RequestError(
+            raise PromptTooLongError(
                 f"{limit}, but the prompt has {prompt_length} "
                 f"and the output needs at least {int(least_output)} more",
-                "prompt",
+                prompt_length,
+                self.max_model_len - least_output,
             )
         if (params.max_tokens or 0) > self.max_model_len:
             raise RequestError(f"{limit}, but max_tokens is {params.max_tokens}", "max_tokens")

@@ -45,11 +45,12 @@ class PipelinedEngine(Engine):
         while len(self._flights) < depth and self._launch(depth, is_watched):
             pass
         if not self._flights:
+            self.step_tokens = 0
             return []
         flight, events = self._flights.popleft(), []
         results = flight.results()
         self.step_tokens = flight.tokens
-        self._pacer.observe(flight.tokens, time.monotonic() - flight.started)
+        self._timed(time.monotonic() - flight.started)
         running = set(scheduler.running)
         for (request, position, _), drawn in zip(flight.askers, results, strict=True):
             is_wanted = request in running and request.preemptions == flight.preemptions[request]

@@ -3,27 +3,18 @@
 from collections import abc
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from itertools import repeat, takewhile
+from typing import Literal
 
 from plancha.backends.batch import Draw, Drawn, Sampling
 from plancha.engine.adapters import Adapter
+from plancha.engine.bad_phrases import BadPhrases
+from plancha.engine.masks import Constraint as Constraint
+from plancha.engine.masks import Masks
 from plancha.engine.params import SamplingParams
 from plancha.engine.scheduler import Sequence
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
-
-
-class Constraint(Protocol):
-    """A rule on which tokens may come next."""
-
-    @property
-    def failure(self) -> str | None: ...
-
-    def copy(self) -> "Constraint": ...
-
-    def allowed(self) -> bytes: ...
-
-    def accept(self, token: int) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -37,8 +28,8 @@ class Request(Sequence):
     # that only one has to compute what the cache could have supplied.
     prompt_scores: list[Drawn]
     adapter: Adapter | None = None
-    constraint: Constraint | None = None
-    bad_phrases: abc.Sequence[list[int]] = ()
+    constraint: Masks | None = None
+    bad_phrases: BadPhrases | None = None
     started: float | None = None  # when its first step began, by time.monotonic
     finish_reason: FinishReason | None = None
 
@@ -63,25 +54,23 @@ class Request(Sequence):
             if position < len(self.tokens):
                 yield position, Draw(row, None, self.tokens[position], self.params.prompt_logprobs)
             else:
-                yield position, self._next_token(row, self.constraint)
+                mask = self.constraint.allowed() if self.constraint else b""
+                yield position, self._next_token(row, mask)
 
-    def check_draws(self, guesses: abc.Sequence[int], first: Draw) -> list[Draw]:
-        """After the next token's draw, those that would follow if each guess were right.
+    def check_draws(self, guesses: abc.Sequence[int], row: int, deadline: float) -> list[Draw]:
+        """After the next token's draw at `row`, those that would follow if each guess were right.
 
-        They end at a guess that cannot be drawn, or that would end the request.
+        They end at a guess that cannot be drawn or would end the request, or whose mask is late.
         """
-        draws, length = [first], len(self.tokens)
-        constraint = self.constraint and self.constraint.copy()
-        for token in guesses:
-            mask = draws[-1].allowed
-            if token in self.stop_tokens or (mask and not mask[token // 8] >> token % 8 & 1):
-                break
+        guesses = list(takewhile(lambda token: token not in self.stop_tokens, guesses))
+        masks = self.constraint.after_each(guesses, deadline) if self.constraint else repeat(b"")
+        draws: list[Draw] = []
+        length = len(self.tokens)
+        for token, mask in zip(guesses, masks, strict=False):
             self.tokens.append(token)
-            if constraint:
-                constraint.accept(token)
-            draws.append(self._next_token(draws[-1].row + 1, constraint))
+            draws.append(self._next_token(row + 1 + len(draws), mask))
         del self.tokens[length:]
-        return draws[1:]
+        return draws
 
     def accept(self, position: int, drawn: Drawn) -> "Event | None":
         """Take a draw's result, and return what the caller should hear of it."""
@@ -111,7 +100,7 @@ class Request(Sequence):
     def event(self, drawn: Drawn | None) -> "Event":
         return Event(self, drawn, self.finish_reason)
 
-    def _next_token(self, row: int, constraint: Constraint | None) -> Draw:
+    def _next_token(self, row: int, mask: bytes) -> Draw:
         params = self.params
         repeats = params.repetition_penalty != 1
         penalised = repeats or params.frequency_penalty or params.presence_penalty
@@ -120,7 +109,7 @@ class Request(Sequence):
             self.sampling,
             logprobs=params.reported_logprobs,
             named=params.logprob_token_ids or (),
-            allowed=constraint.allowed() if constraint else b"",
+            allowed=mask,
             banned=self._banned(),
             prompt=self.tokens[: self.prompt_length] if repeats else (),
             output=self.tokens[self.prompt_length :] if penalised else (),
@@ -128,9 +117,8 @@ class Request(Sequence):
 
     def _banned(self) -> list[int]:
         banned = list(self.stop_tokens) if self.generated < self.params.min_tokens else []
-        for *lead, last in self.bad_phrases:
-            if len(lead) <= self.generated and self.tokens[len(self.tokens) - len(lead) :] == lead:
-                banned.append(last)
+        if self.bad_phrases:
+            banned += self.bad_phrases.banned(self.tokens, self.prompt_length)
         return banned
 
     def _is_repeating(self, rule: abc.Mapping[str, int]) -> bool:

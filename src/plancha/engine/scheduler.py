@@ -28,6 +28,7 @@ class Sequence:
     priority: int = 0
     source: Address | None = None  # the peer that is said to have its prompt's pages
     is_handed_on: bool = False  # whether a peer will come for them
+    is_deferred: bool = False  # whether it must sit out, as its next token cannot be drawn yet
 
     @property
     def first_wanted(self) -> int:
@@ -84,7 +85,7 @@ class Scheduler(Generic[S]):
             sequence = self.running[at]
             share = max(1, budget - (len(self.running) - at - 1))
             end = min(len(sequence.tokens), sequence.computed + share)
-            if end == sequence.computed:  # its next token is still being drawn
+            if end == sequence.computed or sequence.is_deferred:  # it waits for a draw or a mask
                 at += 1
             elif self.pool.extend(sequence.table, sequence.slots(sequence.computed, end)):
                 plan.ends[sequence] = end
@@ -144,7 +145,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, plan: Plan[S], budget: int) -> bool:
         sequence = next(iter(self.waiting), None)
-        if not (sequence and (match := self.room_for(sequence, budget))):
+        if not sequence or sequence.is_deferred or not (match := self.room_for(sequence, budget)):
             return False
         if self._is_about_to_be_cached(sequence, match.length, plan):
             return False

@@ -48,6 +48,11 @@ class Tiers:
         self._asked_for: WeakSet[Sequence] = WeakSet()
         scheduler.on_preempt = self._keep
 
+    @property
+    def fetching(self) -> int:
+        """Sequences that are waiting for a peer. Any thread may ask."""
+        return sum(not each.done() for each in self._fetches.copy().values())
+
     def save(self, sequence: Sequence) -> None:
         """Write the full pages that a running sequence has gained."""
         self.forget(sequence)

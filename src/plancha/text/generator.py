@@ -7,22 +7,24 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from plancha.engine.adapters import Adapter
+from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.engine import Engine
 from plancha.engine.loader import open_network, start_engine
+from plancha.engine.masks import Constraint, Masks
 from plancha.engine.options import EngineOptions
 from plancha.engine.params import SamplingParams
-from plancha.engine.request import Constraint, Event, Request
+from plancha.engine.request import Event, Request
 from plancha.engine.speculation.config import SpeculativeConfig
-from plancha.errors import ModelError, RequestError, first_line
+from plancha.errors import ModelError, PromptTooLongError, RequestError, first_line
 from plancha.machine import dismiss_workers
 from plancha.text.choice import Choice, Delta
-from plancha.text.dialects import Dialect
 from plancha.text.drafting import open_draft, start_speculator
+from plancha.text.long_text import encode_in_pieces, estimate_excess
 from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
 from plancha.text.vocabulary import Vocabulary, read_vocabulary
-from plancha.weights.checkpoint import Checkpoint, FolderCheckpoint, open_checkpoint
+from plancha.weights.checkpoint import Checkpoint, open_tokenizer
 from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 # Several times what any real text averages. Longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64
+MAX_BAD_WORD_BYTES = 64 << 10  # of all the words together
 
 MODEL_DEFAULTS = (
     "temperature",
@@ -60,7 +63,11 @@ class Generator:
         self.engine = engine
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
-        self.template = ChatTemplate(vocabulary.chat_template, vocabulary.special_tokens)
+        self.template = ChatTemplate(
+            vocabulary.chat_template,
+            vocabulary.special_tokens,
+            tool_source=vocabulary.tool_template,
+        )
         self.defaults = defaults  # the model's own choice of sampling parameters
         self.output_ceiling: int | None = None
         self.config = checkpoint.config.values if checkpoint else {}
@@ -81,7 +88,7 @@ class Generator:
         try:
             checkpoint, network = open_network(model, options)
             vocabulary = read_vocabulary(
-                open_checkpoint(options.tokenizer) if options.tokenizer else checkpoint
+                open_tokenizer(options.tokenizer) if options.tokenizer else checkpoint
             )
             defaults = _sampling_defaults(checkpoint.generation_config())
             end_tokens = checkpoint.end_tokens() | vocabulary.end_tokens()
@@ -115,19 +122,24 @@ class Generator:
     def use_template(
         self, source: str | None, calls: str | None = None, reasoning: str | None = None
     ) -> None:
-        source = source or self.template.source
-        dialect = Dialect.choose(source or "", calls, reasoning)
-        self.template = ChatTemplate(source, self.vocabulary.special_tokens, dialect)
+        self.template = self.template.changed(source, calls, reasoning)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
+        """With `must_fit`, a text far past the context's length is refused before its end."""
         limit = self.engine.max_model_len
+        context = f"This model's maximum context length is {limit} tokens"
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens, and so at most "
-                f"{limit * MAX_CHARACTERS_PER_TOKEN} characters, but the prompt has {len(text)}",
-                "prompt",
+            raise PromptTooLongError(
+                f"{context}, and so at most {limit * MAX_CHARACTERS_PER_TOKEN} characters, "
+                f"but the prompt has {len(text)}",
+                -(-len(text) // MAX_CHARACTERS_PER_TOKEN),
+                limit - 1,
             )
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        if must_fit and (estimate := estimate_excess(self.tokenizer, text, limit)):
+            raise PromptTooLongError(
+                f"{context}, but the prompt has about {estimate}", estimate, limit - 1
+            )
+        return encode_in_pieces(self.tokenizer, text, add_special_tokens)
 
     def prepare(
         self,
@@ -138,24 +150,32 @@ class Generator:
         form: ReplyForm | None = None,
         priority: int = 0,
     ) -> list[Choice]:
+        return self.prepare_all([prompt], params, adapter, salt, form, priority)[0]
+
+    def prepare_all(
+        self,
+        prompts: Iterable[Sequence[int]],
+        params: SamplingParams,
+        adapter: Adapter | None = None,
+        salt: str = "",
+        form: ReplyForm | None = None,
+        priority: int = 0,
+    ) -> list[list[Choice]]:
+        """Each prompt's choices. What they have in common is worked out and held once."""
         if self.only_pools:
             raise RequestError("this model was loaded for embeddings, and cannot generate")
-        requests = self.engine.prepare(prompt, params, adapter, salt, priority)
-        phrases = self._spellings(params.bad_words or ())
-        grammar = None
-        if params.structured_outputs or (form and form.constrains_calls):
-            if params.min_tokens or params.ignore_eos:
-                raise RequestError(
-                    "min_tokens and ignore_eos cannot be used with strict or required tools",
-                    "tools",
-                )
-            grammar = self._grammars.compile(params.structured_outputs, form)
+        groups = list(self.engine.prepare_all(prompts, params, adapter, salt, priority))
+        requests = [request for group in groups for request in group]
+        phrases = self._bad_phrases(params.bad_words) if params.bad_words else None
         for request in requests:
             request.bad_phrases = phrases
-            request.constraint = self._with_budget(grammar and grammar.copy(), form)
-            if self.output_ceiling:
-                request.max_length = min(request.max_length, len(prompt) + self.output_ceiling)
-        return [Choice(request, self.tokenizer, form) for request in requests]
+            if ceiling := self.output_ceiling:
+                request.max_length = min(request.max_length, request.prompt_length + ceiling)
+        if constraint := self._with_budget(self._grammar(params, form), form):
+            masks = Masks.for_sequences(constraint, len(requests), self._vocab_size)
+            for request, own in zip(requests, masks, strict=True):
+                request.constraint = own
+        return [[Choice(request, self.tokenizer, form) for request in group] for group in groups]
 
     def prepare_pooling(
         self,
@@ -211,10 +231,23 @@ class Generator:
             logger.exception("A request's output could not be turned into text")
             return choice.fail(first_line(error))
 
-    def _spellings(self, words: Sequence[str]) -> list[list[int]]:
+    def _bad_phrases(self, words: Sequence[str]) -> BadPhrases:
+        if (size := len("".join(words).encode(errors="replace"))) > MAX_BAD_WORD_BYTES:
+            raise RequestError(
+                f"bad_words has {size} bytes, and the limit is {MAX_BAD_WORD_BYTES}", "bad_words"
+            )
         texts = (lead + word.lstrip() for word in words for lead in ("", " "))
         phrases = (self.tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        return [self.engine.checked_ids(phrase, "bad_words") for phrase in phrases if phrase]
+        return BadPhrases(self.engine.checked_ids(each, "bad_words") for each in phrases if each)
+
+    def _grammar(self, params: SamplingParams, form: ReplyForm | None) -> Constraint | None:
+        if not (params.structured_outputs or (form and form.constrains_calls)):
+            return None
+        if params.min_tokens or params.ignore_eos:
+            raise RequestError(
+                "min_tokens and ignore_eos cannot be used with strict or required tools", "tools"
+            )
+        return self._grammars.compile(params.structured_outputs, form)
 
     def _with_budget(self, grammar: Constraint | None, form: ReplyForm | None) -> Constraint | None:
         if (
@@ -223,10 +256,9 @@ class Generator:
             or form.start == "answer"
         ):
             return grammar
-        size = max(self.engine.vocab_size, self.tokenizer.size)
         return ThinkingBudget(
             self.tokenizer,
-            size,
+            self._vocab_size,
             form.dialect.thinking,
             form.thinking_budget,
             grammar,
@@ -235,14 +267,18 @@ class Generator:
 
     @cached_property
     def _pools_by_mean(self) -> bool:
-        return isinstance(self._checkpoint, FolderCheckpoint) and self._checkpoint.pools_by_mean()
+        return self._checkpoint is not None and self._checkpoint.pools_by_mean()
+
+    @cached_property
+    def _vocab_size(self) -> int:
+        return max(self.engine.vocab_size, self.tokenizer.size)
 
     @cached_property
     def _grammars(self) -> "GrammarCompiler":
         # Indexing the vocabulary takes a moment, and many servers never need it.
         from plancha.text.grammar import GrammarCompiler
 
-        return GrammarCompiler(self.tokenizer, self.engine.vocab_size, self.engine.end_tokens)
+        return GrammarCompiler(self.tokenizer, self._vocab_size, self.engine.end_tokens)
 
 
 def _sampling_defaults(config: Settings) -> dict[str, Any]:

@@ -1,144 +1,205 @@
-"""Holding output to a JSON schema, a regular expression, a choice, a grammar or tool calls."""
+"""Holding output to a JSON schema, a regular expression, a choice, a grammar or tool calls.
 
+The masks are worked out by `text/grammar_process.py`, in a process for each request.
+"""
+
+import itertools
 import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
 from collections.abc import Collection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-import llguidance
-from llguidance import LLMatcher
-
 from plancha.engine.params import StructuredOutputsParams
-from plancha.errors import RequestError, first_line
+from plancha.errors import PlanchaError, RequestError, first_line
 from plancha.text.reply_grammar import ReplyGrammar
 from plancha.text.tokenizer import Tokenizer
-from plancha.text.tools import Function, ReplyForm
+from plancha.text.tools import ReplyForm
 
 MAX_GRAMMAR_CHARACTERS = 256 << 10
+# Of CPU time: to compile a grammar, and again for its masks to fall behind their own allowance.
+MAX_GRAMMAR_SECONDS = 0.5
+# A mask may walk the whole vocabulary, so its allowance grows past this for larger ones.
+MASK_SECONDS, _MASK_TOKENS = 0.01, 50_000
+MAX_GRAMMAR_BYTES, _BYTES_PER_SEQUENCE = 160 << 20, 1 << 20
 
-# Given a free choice of white space, small models can fall into writing nothing else.
-_JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-
-
-class Grammar:
-    """One sequence's place in a grammar."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    @property
-    def failure(self) -> str | None:
-        return self._matcher.get_error().partition("\n")[0] if self._matcher.is_error() else None
-
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
-
-    def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        # A matcher that has failed allows the end token, which would pass for a finished answer.
-        return bytes(len(mask)) if self._matcher.is_error() else mask
-
-    def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+_TOO_COMPLEX = "it is too complex, as it needs more CPU time or memory than a request may have"
 
 
 class GrammarCompiler:
+    """Any thread may use it."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
-        if not end_tokens:
+        self._tokenizer = tokenizer
+        self._size = vocab_size
+        self._end_tokens = sorted(end_tokens)
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def compile(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> "Grammar":
+        if not self._end_tokens:
             raise RequestError("structured outputs need a model with an end token")
-        self._token_id = tokenizer.token_id
-        size = max(vocab_size, tokenizer.size)
-        self._tokenizer = llguidance.LLTokenizer(tokenizer.to_json(), size, sorted(end_tokens))
+        with self._lock:
+            self._start()
+        spec = self._spec(params, form)
+        mask, failure = self._first_mask(spec)
+        if failure and not all(is_strict for _, is_strict in spec["tools"]):
+            mask, failure = self._first_mask(spec := spec | {"is_retry": True})
+        if failure:
+            raise _refusal(failure)
+        # It has compiled in time once, and a slower second go should not fail it.
+        return Grammar(_Matchers(self, spec, slack=2), mask)
 
-    def compile(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> Grammar:
+    def connect(self, spec: dict[str, Any], slack: float) -> Connection:
+        """Start a process for a grammar, with `slack` times the usual time to compile it."""
+        ours, theirs = Pipe()
+        with self._lock, theirs:
+            self._start()
+            socket.send_fds(self._link, [b"."], [theirs.fileno()])
+        limits = {
+            "compile_seconds": slack * MAX_GRAMMAR_SECONDS,
+            "seconds": MAX_GRAMMAR_SECONDS,
+            "mask_seconds": MASK_SECONDS * max(1, self._size / _MASK_TOKENS),
+            "bytes": MAX_GRAMMAR_BYTES,
+            "matcher_bytes": _BYTES_PER_SEQUENCE,
+        }
+        ours.send_bytes(json.dumps([spec, limits]).encode())
+        return ours
+
+    def _spec(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> Any:
+        spec: Any = {"answer": params and vars(params), "reply": None, "tools": []}
+        if form and (form.functions or form.start != "answer"):
+            spec["reply"] = ReplyGrammar(form, self._special_id).write(has_answer=bool(params))
+            spec["tools"] = [(each.parameters, each.strict) for each in form.functions.values()]
+            spec |= {"must_call": form.must_call, "is_retry": False}
+        given = [*(spec["answer"] or {}).values(), *(schema for schema, _ in spec["tools"])]
         try:
-            matcher = LLMatcher(self._tokenizer, self._whole(params, form), log_level=0)
-        except RequestError:
-            raise
-        except Exception as error:  # the converters of grammars raise several kinds
+            texts = [
+                each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)
+                for each in filter(None, given)
+            ]
+        except (TypeError, ValueError, RecursionError) as error:
             raise _refusal(first_line(error)) from error
-        grammar = Grammar(matcher)
-        # Some faults show only when the first tokens are worked out.
-        if not any(grammar.allowed()):
-            raise _refusal(grammar.failure or "nothing can match it")
-        return grammar
+        if (size := sum(map(len, texts))) > MAX_GRAMMAR_CHARACTERS:
+            raise _refusal(f"it has {size} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}")
+        return spec
 
-    def _whole(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> str:
-        if params and not (form and (form.functions or form.start != "answer")):
-            return self._source(params)
-        assert form is not None
-        lark = ReplyGrammar(form, self._special_id).write(has_answer=params is not None)
-        grammars = [{"name": "reply", "lark_grammar": lark}]
-        if params and form.must_call:
-            self.compile(params, None)  # there will be no answer, but a fault is still a fault
-        elif params:
-            grammars += _named("answer", self._source(params))
-        for index, function in enumerate(form.functions.values()):
-            grammars += _named(f"arguments_{index}", _arguments(function))
-        return _bounded(json.dumps({"grammars": grammars}, ensure_ascii=False))
-
-    def _source(self, params: StructuredOutputsParams) -> str:
-        if params.regex is not None:
-            # This reads \d as the ten ASCII digits, not as those of every script.
-            return f"start: /{llguidance.regex_to_lark(_bounded(params.regex), 'd')}/"
-        if params.grammar is not None:
-            return llguidance.grammar_from("grammar", _bounded(params.grammar))
-        if params.choice is not None:
-            options = " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice)
-            return _bounded(f"start: {options}")
-        if params.structural_tag is not None:
-            return self._structural_tag(json.loads(_bounded(params.structural_tag)))
-        schema = {"type": "object"} if params.json_object else params.json
-        return _schema(schema if isinstance(schema, str) else json.dumps(schema))
-
-    def _structural_tag(self, spec: Any) -> str:
-        if not isinstance(spec, dict) or not {"structures", "triggers"} <= spec.keys():
-            raise _refusal("a structural tag must have structures and triggers")
-        tags = []
-        for each in spec["structures"]:
-            if not (trigger := next(filter(each["begin"].startswith, spec["triggers"]), None)):
-                raise _refusal("each structure must begin with a trigger")
-            schema = each["schema"] | {"x-guidance": _JSON_LAYOUT}
-            tags.append(
-                llguidance.StructTag(
-                    trigger=trigger, begin=each["begin"], grammar=schema, end=each["end"]
-                )
-            )
-        are_special = all(self._special_id(tag.trigger) is not None for tag in tags)
-        return llguidance.StructTag.to_grammar(tags, assume_special=are_special)
+    def _first_mask(self, spec: dict[str, Any]) -> tuple[bytes, str | None]:
+        """Its process ends with this, so that requests in the queue hold none."""
+        mask, failure = _Matchers(self, spec, slack=1).mask(0)
+        return mask, failure or (None if any(mask) else "nothing can match it")
 
     def _special_id(self, marker: str) -> int | None:
-        token = self._token_id(marker)
-        return token if token is not None and self._tokenizer.is_special_token(token) else None
+        token = self._tokenizer.token_id(marker)
+        return token if token in self._special_ids else None
+
+    def _start(self) -> None:
+        if self._process and self._process.poll() is None:
+            return
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "plancha.text.grammar_process"],
+                stdin=theirs,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        weakref.finalize(self, _stop, self._link, self._process)
+        try:
+            with Connection(os.dup(self._link.fileno())) as opening:
+                opening.send_bytes(json.dumps([self._size, self._end_tokens]).encode())
+                opening.send_bytes(self._tokenizer.to_json().encode())
+                self._special_ids = frozenset(json.loads(opening.recv_bytes()))
+        except (EOFError, OSError) as error:
+            raise PlanchaError(
+                "the process for grammars could not index the vocabulary "
+                f"(its exit status was {self._process.wait()})"
+            ) from error
 
 
-def _schema(text: str, **options: Any) -> str:
-    return LLMatcher.grammar_from_json_schema(_bounded(text), overrides=_JSON_LAYOUT | options)
+class _Matchers:
+    """One request's places in its grammar, by number. Number 0 stays at the start.
+
+    Changes are sent with the next call for a mask. The process lives only while a place does.
+    """
+
+    def __init__(self, compiler: GrammarCompiler, spec: dict[str, Any], slack: float) -> None:
+        self._connect = lambda: compiler.connect(spec, slack)
+        self._link: Connection | None = None
+        self._changes: list[Any] = []
+        self._numbers = itertools.count(1)
+        self._live: set[int] = set()
+
+    def copy(self, source: int) -> int:
+        self._live.add(number := next(self._numbers))
+        self._changes.append(["copy", number, source])
+        return number
+
+    def accept(self, number: int, token: int) -> None:
+        self._changes.append(["accept", number, token])
+
+    def drop(self, number: int) -> None:
+        self._live.remove(number)
+        self._changes.append(["drop", number])
+        if not self._live:
+            self._link, self._changes = None, []
+
+    def mask(self, number: int) -> tuple[bytes, str | None]:
+        changes, self._changes = self._changes, []
+        is_new = self._link is None
+        link = self._link = self._link or self._connect()
+        try:
+            if is_new and (failure := link.recv_bytes().decode()):
+                return b"", failure
+            link.send_bytes(json.dumps([*changes, number]).encode())
+            line, _, mask = link.recv_bytes().partition(b"\n")
+        except (EOFError, OSError):
+            return b"", _TOO_COMPLEX
+        return mask, line.decode() or None
 
 
-def _arguments(function: Function) -> str:
-    schema = {"type": "object", **function.parameters}
-    if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
-        schema["additionalProperties"] = False
-    # Without `strict`, the API promises only to try, so what cannot be enforced is let by.
-    return _schema(json.dumps(schema), lenient=not function.strict)
+class Grammar:
+    """One sequence's place in a grammar. Once past the start, all copies belong to one thread."""
+
+    def __init__(self, matchers: _Matchers, first_mask: bytes) -> None:
+        self.failure: str | None = None
+        self._matchers = matchers
+        self._first_mask = first_mask
+        self._number = 0
+
+    def copy(self) -> "Grammar":
+        twin = Grammar(self._matchers, self._first_mask)
+        if self._number:
+            twin._branch(self._number)
+        return twin
+
+    def allowed(self) -> bytes:
+        if not self._number:
+            return self._first_mask
+        mask, self.failure = self._matchers.mask(self._number)
+        # A matcher that has failed allows the end token, which would pass for a finished answer.
+        return bytes(len(self._first_mask)) if self.failure else mask
+
+    def accept(self, token: int) -> None:
+        if not self._number:
+            self._branch(0)
+        self._matchers.accept(self._number, token)
+
+    def _branch(self, source: int) -> None:
+        self._number = self._matchers.copy(source)
+        weakref.finalize(self, self._matchers.drop, self._number)
 
 
-def _named(name: str, source: str) -> list[dict[str, Any]]:
-    """A grammar in Lark or in llguidance's JSON, as one that others can refer to."""
-    if not source.startswith("{"):
-        return [{"name": name, "lark_grammar": source}]
-    first, *others = json.loads(source)["grammars"]
-    return [first | {"name": name}, *others]
-
-
-def _bounded(text: str) -> str:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise _refusal(f"it has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}")
-    return text
+def _stop(link: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    link.close()
+    process.kill()
+    process.wait()
 
 
 def _refusal(reason: str) -> RequestError:

@@ -43,6 +43,18 @@ class ModelDrafter:
             for request, offer in wanted.items()
             if self._can_read(request, offer)
         }
+        try:
+            return dict(self._run(shadows, offers))
+        finally:
+            for shadow in shadows:
+                self._engine.abort(shadow)
+
+    def forget(self, request: Request) -> None:
+        pass
+
+    def _run(
+        self, shadows: Mapping[Request, Request], offers: Mapping[Request, Offer]
+    ) -> dict[Request, list[Guess]]:
         guesses: dict[Request, list[Guess]] = {request: [] for request in shadows.values()}
         for shadow in shadows:
             self._engine.add(shadow)
@@ -62,12 +74,7 @@ class ModelDrafter:
             for shadow, request in shadows.items():
                 if request not in going:
                     self._engine.abort(shadow)
-        for shadow in shadows:
-            self._engine.abort(shadow)
-        return dict(guesses)
-
-    def forget(self, request: Request) -> None:
-        pass
+        return guesses
 
     def _worthwhile(
         self, offers: Mapping[Request, Offer], chances: Mapping[Request, float]

@@ -4,6 +4,7 @@ A guess is checked by drawing that position's token as plain decoding would, and
 guesses decide only how many tokens a step yields, and never which.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,6 +12,8 @@ from typing import Protocol
 from plancha.engine.request import Request
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.odds import Guess, Odds
+
+logger = logging.getLogger(__name__)
 
 # Costs and odds are estimates, so a guess must promise this many times what it costs.
 _MARGIN = 1.2
@@ -49,6 +52,7 @@ class Speculator:
         self._general = Odds()
         self._odds: dict[Request, Odds] = {}
         self._guesses: Mapping[Request, Sequence[Guess]] = {}
+        self._undraftable: set[Request] = set()
         self._plain_seconds: dict[int, float] = {}  # of a step without guesses, by its rows
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
@@ -63,10 +67,11 @@ class Speculator:
             most = min(self._most, request.max_length - len(request.tokens) - 1, spare_rows)
             if request not in self._odds:
                 self._odds[request] = Odds(self._general)
-            if most > 0 and (price := rate * costs.row(len(request.tokens), count)) < 1:
+            price = rate * costs.row(len(request.tokens), count)
+            if most > 0 and price < 1 and request not in self._undraftable:
                 offers[request] = Offer(most, self._odds[request], price, rate)
 
-        self._guesses = self._drafter.propose(offers)
+        self._guesses = self._propose(offers)
         drafts = {}
         for request, guesses in self._guesses.items():
             offer = offers[request]
@@ -96,5 +101,23 @@ class Speculator:
         self._plain_seconds[len(starts)] = 0.8 * usual + 0.2 * min(seconds, 1.5 * usual)
 
     def forget(self, request: Request) -> None:
-        if self._odds.pop(request, None):
-            self._drafter.forget(request)
+        self._undraftable.discard(request)
+        try:
+            if self._odds.pop(request, None):
+                self._drafter.forget(request)
+        except Exception:
+            logger.exception("The drafter failed on a request that has ended")
+
+    def _propose(self, offers: Mapping[Request, Offer]) -> Mapping[Request, Sequence[Guess]]:
+        """A request on which the drafter fails goes on without guesses, to the same answer."""
+        try:
+            return self._drafter.propose(offers)
+        except Exception:
+            if len(offers) <= 1:
+                logger.exception("The drafter failed, so a request goes on without it")
+                self._undraftable |= offers.keys()
+                return {}
+        guesses: dict[Request, Sequence[Guess]] = {}
+        for request, offer in offers.items():
+            guesses |= self._propose({request: offer})
+        return guesses

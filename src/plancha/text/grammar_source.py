@@ -1,0 +1,115 @@
+"""Writing what a request asks of its output in llguidance's notation."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher
+
+from plancha.text.json_schema import Schema, simplified, without
+
+# Given a free choice of white space, small models can fall into writing nothing else.
+_JSON_LAYOUT: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
+# These become regular expressions, which is where most of a schema's cost can lie.
+_COSTLY = {"format", "maxLength", "minLength", "multipleOf", "pattern", "patternProperties"}
+# Each of these can be tried alone, as it refers to no other part of the schema.
+_SELF_CONTAINED = {
+    *("const", "enum", "exclusiveMaximum", "exclusiveMinimum", "maxItems", "maximum", "minItems"),
+    *("minimum", "required", "type", *_COSTLY - {"patternProperties"}),
+}
+
+
+def write_source(spec: dict[str, Any], is_special: Callable[[str], bool]) -> str:
+    """`spec` has the `answer`'s form, the `reply`'s Lark or both, and the `tools` it refers to."""
+    answer = spec["answer"] and _answer(spec["answer"], is_special)
+    if not spec["reply"]:
+        return str(answer)
+    grammars = [{"name": "reply", "lark_grammar": spec["reply"]}]
+    if answer and spec["must_call"]:  # there will be no answer, but a fault is still a fault
+        if fault := LLMatcher.validate_grammar(answer):
+            raise ValueError(fault)
+    elif answer:
+        grammars += _named("answer", answer)
+    for index, (schema, is_strict) in enumerate(spec["tools"]):
+        schema = {"type": "object", **schema}
+        if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
+            schema["additionalProperties"] = False
+        source = _schema(schema) if is_strict else _loose_schema(schema, spec["is_retry"])
+        grammars += _named(f"arguments_{index}", source)
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def _answer(form: dict[str, Any], is_special: Callable[[str], bool]) -> str:
+    if form["regex"] is not None:
+        # This reads \d as the ten ASCII digits, not as those of every script.
+        return f"start: /{llguidance.regex_to_lark(form['regex'], 'd')}/"
+    if form["grammar"] is not None:
+        return llguidance.grammar_from("grammar", form["grammar"])
+    if form["choice"] is not None:
+        options = " | ".join(json.dumps(each, ensure_ascii=False) for each in form["choice"])
+        return f"start: {options}"
+    if form["structural_tag"] is not None:
+        return _structural_tag(json.loads(form["structural_tag"]), is_special)
+    schema = {"type": "object"} if form["json_object"] else form["json"]
+    return _schema(json.loads(schema) if isinstance(schema, str) else schema)
+
+
+def _structural_tag(spec: Any, is_special: Callable[[str], bool]) -> str:
+    if not isinstance(spec, dict) or not {"structures", "triggers"} <= spec.keys():
+        raise ValueError("a structural tag must have structures and triggers")
+    tags = []
+    for each in spec["structures"]:
+        if not (trigger := next(filter(each["begin"].startswith, spec["triggers"]), None)):
+            raise ValueError("each structure must begin with a trigger")
+        schema = simplified(each["schema"]) | {"x-guidance": _JSON_LAYOUT}
+        tags.append(
+            llguidance.StructTag(
+                trigger=trigger, begin=each["begin"], grammar=schema, end=each["end"]
+            )
+        )
+    are_special = all(is_special(tag.trigger) for tag in tags)
+    return llguidance.StructTag.to_grammar(tags, assume_special=are_special)
+
+
+def _schema(schema: Schema, **options: Any) -> str:
+    text = json.dumps(simplified(schema))
+    return LLMatcher.grammar_from_json_schema(text, overrides=_JSON_LAYOUT | options)
+
+
+def _loose_schema(schema: Schema, is_retry: bool) -> str:
+    """Without `strict`, the API promises only to try, so what cannot be enforced is let by."""
+    if is_retry:
+        schema = without(schema, lambda keyword, _: keyword in _COSTLY)
+    if not _compiles(schema):
+        schema = without(schema, _fails_alone)
+    if not _compiles(schema):
+        schema = without(schema, _ties_parts_together)
+    return _schema(schema if _compiles(schema) else {"type": "object"}, lenient=True)
+
+
+def _compiles(schema: Schema) -> bool:
+    try:
+        return not LLMatcher.validate_grammar(_schema(schema, lenient=True))
+    except ValueError:
+        return False
+
+
+def _fails_alone(keyword: str, value: Any) -> bool:
+    return keyword in _SELF_CONTAINED and not _compiles({keyword: value})
+
+
+def _ties_parts_together(keyword: str, value: Any) -> bool:
+    return keyword in ("$ref", "allOf", "maxProperties", "minProperties", "patternProperties")
+
+
+def _named(name: str, source: str) -> list[dict[str, Any]]:
+    """A grammar in Lark or in llguidance's JSON, as one that others can refer to."""
+    if not source.startswith("{"):
+        return [{"name": name, "lark_grammar": source}]
+    first, *others = json.loads(source)["grammars"]
+    return [first | {"name": name}, *others]
