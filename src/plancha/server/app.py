@@ -11,11 +11,17 @@ from starlette.requests import ClientDisconnect
 
 from plancha.errors import PlanchaError
 from plancha.server.api_keys import ApiKeys
-from plancha.server.errors import anthropic_error, openai_error, tgi_error
-from plancha.server.middleware import EchoRequestId, RequireKey, SetRootPath, route_path
+from plancha.server.middleware import (
+    EchoRequestId,
+    RefuseOtherSites,
+    RequireHost,
+    RequireKey,
+    SetRootPath,
+    route_path,
+)
 from plancha.server.routes import add_routes
 from plancha.server.service import Service
-from plancha.server.wire import json_response
+from plancha.server.wire import error_response
 
 
 def create_app(
@@ -39,6 +45,11 @@ def create_app(
         app.add_exception_handler(kind, _error_response)
     if options.api_key:
         app.add_middleware(RequireKey, keys=ApiKeys(options.api_key))
+    app.add_middleware(RefuseOtherSites, origins=options.allowed_origins)
+    if "*" not in options.allowed_hosts and (
+        options.allowed_hosts or (options.is_local and not options.api_key)
+    ):
+        app.add_middleware(RequireHost, names=options.allowed_hosts)
     if options.root_path:
         app.add_middleware(SetRootPath, root_path=options.root_path)
     if options.enable_request_id_headers:
@@ -55,12 +66,4 @@ def create_app(
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    path, describe = route_path(request.scope), openai_error
-    if path.startswith("/v1/messages"):
-        describe = anthropic_error
-    elif path in ("/", "/generate", "/generate_stream"):
-        describe = tgi_error
-    status, content = describe(error)
-    response = json_response(content, status)
-    response.headers.update(getattr(error, "headers", None) or {})
-    return response
+    return error_response(route_path(request.scope), error)

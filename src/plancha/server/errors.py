@@ -6,7 +6,14 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from plancha.errors import MissingError, ModelError, PlanchaError, RequestError, first_line
+from plancha.errors import (
+    MissingError,
+    ModelError,
+    PlanchaError,
+    PromptTooLongError,
+    RequestError,
+    first_line,
+)
 
 Json = dict[str, Any]
 
@@ -35,26 +42,45 @@ def openai_error(error: Exception) -> tuple[int, Json]:
             code, kind, message = 400, "Bad Request", f"{place}: {problem['msg']}"
         case HTTPException():
             code, message = error.status_code, error.detail
-            kind = "NotFoundError" if code == 404 else "Bad Request"
+            kinds = {401: "AuthenticationError", 403: "PermissionDeniedError", 404: "NotFoundError"}
+            kind = kinds.get(code, "Bad Request")
         case ClientDisconnect():
             code, kind = 499, "Client Closed Request"
     return code, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def responses_error(error: Exception) -> tuple[int, Json]:
+    code, body = openai_error(error)
+    if isinstance(error, PromptTooLongError):  # Codex reads this to know that it must trim
+        body["error"]["code"] = "context_length_exceeded"
+    return code, body
+
+
 def anthropic_error(error: Exception) -> tuple[int, Json]:
     code, body = openai_error(error)
     kinds = {
+        401: "authentication_error",
+        403: "permission_error",
         404: "not_found_error",
         413: "request_too_large",
         500: "api_error",
         503: "overloaded_error",
     }
     kind = kinds.get(code, "invalid_request_error")
-    return code, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+    message = body["error"]["message"]
+    if isinstance(error, PromptTooLongError):  # Claude Code reads this to decide what to compact
+        message = f"prompt is too long: {error.length} tokens > {error.most} maximum. {message}"
+    return code, {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def tgi_error(error: Exception) -> tuple[int, Json]:
     code, body = openai_error(error)
-    kinds = {400: (422, "validation"), 500: (500, "generation"), 503: (429, "overloaded")}
+    kinds = {
+        400: (422, "validation"),
+        401: (401, "unauthorized"),
+        403: (403, "forbidden"),
+        500: (500, "generation"),
+        503: (429, "overloaded"),
+    }
     code, kind = kinds.get(code, (code, "validation"))
     return code, {"error": body["error"]["message"], "error_type": kind}

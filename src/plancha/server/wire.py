@@ -1,78 +1,55 @@
-"""Reading JSON from HTTP, and writing a reply back as JSON or as server-sent events."""
+"""Writing a reply as JSON or as server-sent events."""
 
 import asyncio
 import json
 import logging
-import math
 from collections.abc import Coroutine, Iterable
-from contextlib import aclosing
-from typing import Any
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from plancha.errors import PlanchaError, first_line
-from plancha.server.errors import Json
+from plancha.errors import PlanchaError
+from plancha.server.bodies import Bodies
+from plancha.server.bodies import parse_json as parse_json
+from plancha.server.errors import Json, anthropic_error, openai_error, responses_error, tgi_error
 from plancha.server.protocols.reply import Reply
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
+T = TypeVar("T")
+
 # With more, building a response would hold up the event loop.
-_FEW_DELTAS = 256
+_FEW_TOKENS = 256
+_RETRY_SECONDS = 1
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-async def read_body(request: Request) -> bytearray:
-    # Browsers send other types across sites without asking, so any page could use the server.
-    if "json" not in request.headers.get("content-type", "").partition(";")[0].lower():
-        raise HTTPException(400, "the content type must be application/json")
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
-    return body
-
-
-def parse_json(body: bytes | bytearray) -> Json:
-    try:
-        values = json.loads(body, parse_float=_finite, parse_constant=_finite)
-    except RecursionError as error:
-        raise _too_deep() from error
-    except ValueError as error:
-        raise HTTPException(400, f"the body is not valid JSON: {first_line(error)}") from error
-    if not isinstance(values, dict):
-        raise HTTPException(400, "the body must be a JSON object")
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        _check_nesting(values)
-    return values
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"numbers must be finite, unlike {text[:40]}")
-    return number
-
-
-def _check_nesting(values: Json) -> None:
-    level: list[Any] = [values]
-    for _ in range(MAX_NESTING):
-        children = (each.values() if type(each) is dict else each for each in level)
-        level = [child for each in children for child in each if type(child) in (dict, list)]
-    if level:
-        raise _too_deep()
-
-
-def _too_deep() -> HTTPException:
-    return HTTPException(400, f"the body's JSON is nested too deeply: the limit is {MAX_NESTING}")
-
-
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(_to_json(content), status, media_type="application/json")
+    headers = {"retry-after": str(_RETRY_SECONDS)} if status in (429, 503) else None
+    return Response(_to_json(content), status, headers, "application/json")
+
+
+def error_response(path: str, error: Exception) -> Response:
+    describe = openai_error
+    if path.startswith("/v1/messages"):
+        describe = anthropic_error
+    elif path.startswith("/v1/responses"):
+        describe = responses_error
+    elif path in ("/", "/generate", "/generate_stream"):
+        describe = tgi_error
+    status, content = describe(error)
+    response = json_response(content, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+async def read_body(request: Request) -> bytearray:
+    async with Bodies().read(request) as content:
+        return content
 
 
 class Answer(Response):
@@ -86,7 +63,8 @@ class Answer(Response):
         reply = self._reply
         with reply.service.runner.room_for(len(reply.choices)):
             work = self._stream(send) if reply.is_streamed else self._whole(scope, receive, send)
-            await _while_connected(receive, work)
+            with suppress(ClientDisconnect):
+                await while_connected(receive, work)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
@@ -94,9 +72,12 @@ class Answer(Response):
             deltas = [delta async for delta in stream]
 
         def build() -> Response:
-            return json_response(reply.whole(deltas))
+            content = reply.whole(deltas)
+            return content if isinstance(content, Response) else json_response(content)
 
-        response = await reply.service.aside(build) if len(deltas) > _FEW_DELTAS else build()
+        # A prompt counts too, as it may be echoed or scored.
+        tokens = len(deltas) + sum(choice.request.prompt_length for choice in reply.choices)
+        response = await reply.service.aside(build) if tokens > _FEW_TOKENS else build()
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -136,7 +117,7 @@ class Answer(Response):
         ).encode()
 
 
-async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """Await the work, but cancel it if the client leaves. The body must have been read."""
 
     async def departure() -> None:
@@ -146,8 +127,9 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) ->
     working, watching = asyncio.create_task(work), asyncio.create_task(departure())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
     finally:
         working.cancel()
         watching.cancel()

@@ -1,0 +1,53 @@
+"""Running what may take a while, such as a tokenizer, without holding up streams and probes."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from plancha import machine
+from plancha.cooperation import on_checkpoint
+
+T = TypeVar("T")
+
+_MAX_JOBS = 64  # that have begun
+_TURN_SECONDS = 0.01
+
+
+class Helpers:
+    """Jobs take turns at their checkpoints, and end at the first after their caller has gone."""
+
+    def __init__(self, is_engine_busy: Callable[[], bool]) -> None:
+        self._is_engine_busy = is_engine_busy
+        self._threads = ThreadPoolExecutor(_MAX_JOBS, "helper")
+        # Sized by the CPU quota, as running over it would get the kernels throttled too.
+        self._turns = threading.Semaphore(max(2, machine.usable_threads() // 2))
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        is_unwanted = threading.Event()
+        job = contextvars.Context().run, self._job, is_unwanted, work, arguments
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, *job)
+        finally:
+            is_unwanted.set()
+
+    def _job(self, is_unwanted: threading.Event, work: Callable[..., T], arguments: Any) -> T:
+        def give_way() -> None:
+            nonlocal began
+            if (seconds := time.monotonic() - began) > _TURN_SECONDS:
+                self._turns.release()
+                # Resting for as long as it has worked leaves the streams most of their speed.
+                is_unwanted.wait(seconds if self._is_engine_busy() else 0.001)
+                self._turns.acquire()
+                began = time.monotonic()
+            if is_unwanted.is_set():
+                raise CancelledError
+
+        on_checkpoint.set(give_way)
+        with self._turns:
+            began = time.monotonic()
+            give_way()
+            return work(*arguments)
