@@ -10,8 +10,7 @@ from typing import Any
 
 import click
 
-from plancha.errors import PlanchaError, brief, first_line
-from plancha.files import user_path
+from plancha.errors import PlanchaError
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +44,7 @@ RENAMED = {
     "max-prefill-tokens": "max-num-batched-tokens",
     "max-queued-requests": "max-num-queued-reqs",
     "max-running-requests": "max-num-seqs",
+    "max-top-n-tokens": "max-logprobs",
     "mem-fraction-static": "gpu-memory-utilization",
     "ngram-prompt-lookup-max": "speculative-config.prompt_lookup_max",
     "ngram-prompt-lookup-min": "speculative-config.prompt_lookup_min",
@@ -85,6 +85,7 @@ IDLE_SWITCHES = (
     "enable-deterministic-inference",
     "enable-lora",
     "enable-metrics",
+    "enable-prompt-token-ids",
     "enable-prompt-tokens-details",
     "enable-reasoning",
     "enable-server-load-tracking",
@@ -119,8 +120,6 @@ FIXED_SETTINGS = {
     "kv-offloading-backend": ["native"],
     "load-format": ["auto", "safetensors", "gguf"],
     "logprobs-mode": ["raw_logprobs"],
-    "max-logprobs": [str(count) for count in range(21)],
-    "max-top-n-tokens": [str(count) for count in range(21)],
     "sharded": ["false"],
     "tokenizer-mode": ["auto"],
 }
@@ -153,17 +152,19 @@ _TGI_VARIABLES = (
 
 class CompatibleCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, translate(args))
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        return super().parse_args(ctx, translate(args, options))
 
 
-def translate(arguments: Sequence[str]) -> list[str]:
+def translate(arguments: Sequence[str], options: Sequence[click.Option]) -> list[str]:
     positionals, flags = _split(arguments)
     # The file's flags go first, so that the command line's override them.
     for name, words in [flag for flag in flags if flag[0] == "config" and flag[1]]:
         flags.remove((name, words))
         positionals += words[1:]
         given = {name for name, _ in flags}
-        flags = [flag for flag in _read_config(Path(words[0])) if flag[0] not in given] + flags
+        filed = _read_config(Path(words[0]), options)
+        flags = [flag for flag in filed if flag[0] not in given] + flags
 
     given = {name for name, _ in flags}
     if "kv-transfer-config" in given and not given & {"kv-peers", "kv-peer-address"}:
@@ -187,7 +188,9 @@ def translate(arguments: Sequence[str]) -> list[str]:
 def _tgi_environment() -> Iterator[Flag]:
     for variable in _TGI_VARIABLES:
         # Kubernetes gives services' addresses in variables of this kind.
-        if (value := os.environ.get(variable)) and not value.startswith("tcp://"):
+        if (value := os.environ.get(variable)) is None or value.startswith("tcp://"):
+            continue
+        if value or variable == "API_KEY":  # which is an error if it is empty
             yield variable.lower().replace("_", "-"), [value]
 
 
@@ -236,9 +239,7 @@ def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
         return words[name in IDLE_SETTINGS :]
     if name in FIXED_SETTINGS:
         if not words or words[0].lower() not in FIXED_SETTINGS[name]:
-            allowed = FIXED_SETTINGS[name]
-            span = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 3 else " or ".join(allowed)
-            raise PlanchaError(f"--{name} can only be {span}")
+            raise PlanchaError(f"--{name} can only be {' or '.join(FIXED_SETTINGS[name])}")
         return words[1:]
     if name == "max-total-tokens":
         if not is_tgi:  # to SGLang it is the size of the whole KV cache
@@ -259,46 +260,38 @@ def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
         return words[1:]
     if name == "runner" and words[:1] in (["embed"], ["embedding"]):
         words = ["pooling", *words[1:]]
+    if name == "api-key":  # with no key at all, it gets an empty one, which is refused
+        return [f"--{name}={key}" for word in words or [""] for key in _listed(word) or [""]]
     if name in _LISTS and words:
         return [f"--{name}={value}" for word in words for value in _listed(word)]
     return [f"-{name}" if len(name) == 1 else f"--{name}", *words]
 
 
 def _listed(word: str) -> list[str]:
-    """vLLM takes some lists as JSON."""
-    values = _json_or_text(word)
-    return (
-        [each if isinstance(each, str) else json.dumps(each) for each in values]
-        if isinstance(values, list)
-        else [word]
-    )
-
-
-def _read_config(path: Path) -> Iterator[Flag]:
-    import yaml
-
+    """vLLM takes some lists as JSON. Their numbers stay as typed, and a null is empty."""
     try:
-        settings = yaml.safe_load(user_path(path).read_bytes()) or {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise PlanchaError(
-            f"cannot read {path}: {' '.join(str(error).split()) or first_line(error)}"
-        ) from error
-    if not isinstance(settings, dict):
-        raise PlanchaError(f"{path} must map flags to values, not hold {brief(settings)}")
-    for key, value in settings.items():
-        name = str(key).lstrip("-").replace("_", "-").lower()
-        if isinstance(value, bool) and name not in FIXED_SETTINGS:
-            if value:
-                yield name, []
-            elif name == "enable-prefix-caching":  # the only switch that is on by default
-                yield f"no-{name}", []
-        elif isinstance(value, list):
-            yield (
-                name,
-                [
-                    json.dumps(each, default=str) if isinstance(each, dict) else str(each)
-                    for each in value
-                ],
-            )
-        elif value is not None:
-            yield name, [json.dumps(value, default=str) if isinstance(value, dict) else str(value)]
+        values = json.loads(word, parse_int=str, parse_float=str)
+    except ValueError:
+        return [word]
+    if not isinstance(values, list):
+        return [word]
+    return [
+        "" if each is None else each if isinstance(each, str) else json.dumps(each)
+        for each in values
+    ]
+
+
+def _read_config(path: Path, options: Sequence[click.Option]) -> Iterator[Flag]:
+    from plancha.cli.config_file import read_config
+
+    settings = {name.lstrip("-") for each in options if not each.is_flag for name in each.opts}
+    settings.update(MODEL_FLAGS, IDLE_SETTINGS, FIXED_SETTINGS)
+    negatives = {name.lstrip("-") for each in options for name in each.secondary_opts}
+    for name, value in read_config(path, lambda name: RENAMED.get(name, name) in settings).items():
+        if isinstance(value, list):
+            if value or name == "api-key":  # a blank leaves any other flag unset
+                yield name, value
+        elif value:
+            yield name, []
+        elif f"no-{name}" in negatives:
+            yield f"no-{name}", []
