@@ -55,6 +55,10 @@ def parsed(line):
             "--model-id m --lora-adapters a=x,org/b",
             {"lora_modules": (("a", "x"), ("org/b", "org/b"))},
         ),
+        (
+            "m --max-logprobs -1 --reasoning-effort-map.xhigh max --enable-per-request-metrics",
+            {"max_logprobs": -1, "reasoning_effort_map": {"xhigh": "max"}},
+        ),
         ("m --task embed", {"runner": "pooling"}),
         (
             "--model-path m --context-length 4096 --mem-fraction-static 0.8 "

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import httpx
@@ -7,9 +8,20 @@ import torch
 import transformers
 
 from plancha import LLM, ModelError, RequestError
+from plancha.engine.options import EngineOptions
+from plancha.server.protocols.vector_bytes import vector_bytes
+from plancha.text.generator import Generator
 from tests.support.models import edited_copy, random_tokens
+from tests.support.servers import serving
 
 PROMPTS = [random_tokens(length, length) for length in (1, 70, 200)]
+DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def expected(folder, pool):
@@ -77,3 +89,60 @@ def test_messages_and_bad_input(url):
     for body in ({}, {"input": []}, {"input": "a" * 256}, {"input": "a", "dimensions": 97}):
         assert post(**body).status_code == 400
     assert post(input="a" * 256, truncate_prompt_tokens=-1).json()["usage"]["total_tokens"] == 256
+
+
+def test_conversations_come_alone_or_in_batches_under_either_name(url):
+    def vectors(**body):
+        reply = httpx.post(f"{url}/v1/embeddings", json=body).json()
+        return [each["embedding"] for each in reply["data"]]
+
+    a, b = ([{"role": "user", "content": text}] for text in "ab")
+    expected = vectors(input=["<turn>user\na</s>", "<turn>user\nb</s>"])
+    assert vectors(messages=[a, b]) == vectors(input=[a, b]) == expected
+    assert vectors(input=a) == expected[:1]
+    assert vectors(messages=a, continue_final_message=True) == vectors(input="<turn>user\na")
+    [raw] = vectors(input=a, use_activation=False)
+    assert [raw] == vectors(input=a, normalize=False) != expected[:1]
+    np.testing.assert_allclose(raw / np.linalg.norm(raw), expected[0], rtol=1e-5)
+    for body in ({"messages": a, "chat_template": "x"}, {"messages": [a, 1]}, {"input": [a, []]}):
+        assert httpx.post(f"{url}/v1/embeddings", json=body).status_code == 400
+
+
+def test_sagemakers_route_embeds_messages_when_the_server_only_pools(tiny_model):
+    body = {"messages": [{"role": "user", "content": "hi"}]}
+    with serving(Generator.load(str(tiny_model), EngineOptions(runner="pooling"))) as url:
+        invoked, embedded = (
+            httpx.post(url + path, json=body).json() for path in ("/invocations", "/v1/embeddings")
+        )
+    assert invoked["data"] == embedded["data"]
+
+
+def torch_bytes(vector, dtype, order="little"):
+    numbers = torch.tensor(vector, dtype=torch.float32).to(DTYPES[dtype])
+    rows = numbers.view(torch.uint8).view(len(numbers), -1)
+    return (rows.flip(1) if order == "big" else rows).numpy().tobytes()
+
+
+@pytest.mark.parametrize("order", ["native", "big", "little"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_encoding_has_the_bytes_that_pytorch_gives(url, dtype, order):
+    def post(encoding):
+        form = {"encoding_format": encoding, "embed_dtype": dtype, "endianness": order}
+        return httpx.post(f"{url}/v1/embeddings", json={"input": ["a", "bc"]} | form)
+
+    theirs = [torch_bytes(each["embedding"], dtype, order) for each in post("float").json()["data"]]
+    assert [base64.b64decode(each["embedding"]) for each in post("base64").json()["data"]] == theirs
+    described, bare = post("bytes"), post("bytes_only")
+    assert bare.content == b"".join(theirs) and "metadata" not in bare.headers
+    places = json.loads(described.headers["metadata"])["data"]
+    assert [described.content[each["start"] : each["end"]] for each in places] == theirs
+    assert places[1].items() >= {"shape": [96], "embed_dtype": dtype, "endianness": order}.items()
+
+
+@pytest.mark.parametrize("dtype", list(DTYPES)[1:])
+def test_ties_and_tiny_numbers_round_as_in_pytorch_and_large_ones_are_refused(dtype):
+    steps = np.arange(-4096, 4097, dtype=np.float32)
+    vector = np.concatenate([steps / 16, steps * 2**-26, -steps * 0])
+    assert vector_bytes(vector, dtype, "little") == torch_bytes(vector, dtype)
+    with pytest.raises(RequestError, match=dtype):
+        vector_bytes(np.float32([3.4e38]), dtype, "little")

@@ -3,6 +3,7 @@
 import json
 
 import httpx
+import openai
 import pytest
 import torch
 
@@ -12,10 +13,11 @@ from plancha.text.generator import Generator
 from plancha.weights.settings import Settings
 from tests.server.test_lifecycle import events
 from tests.support.adapters import write_adapter
-from tests.support.models import byte_ids, load_transformers, random_tokens
+from tests.support.models import TEMPLATE, byte_ids, load_transformers, random_tokens
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
 
+HI = [{"role": "user", "content": "hi"}]
 GREEDY = {
     "prompt": "hello",
     "temperature": 0,
@@ -234,3 +236,79 @@ def test_adapters_come_and_go_while_serving(tiny_model, tmp_path, quantization):
 
         assert [post("unload", lora_name="a").status_code for _ in range(2)] == [200, 404]
         assert httpx.post(f"{url}/v1/completions", json=GREEDY | {"model": "a"}).status_code == 404
+
+
+def test_continuous_usage_counts_each_choices_own_tokens():
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    with serving(scripted_generator([50])) as url:
+        *chunks, last = openai.OpenAI(base_url=f"{url}/v1", api_key="-").chat.completions.create(
+            model="tiny", messages=HI, n=2, max_tokens=2, stream=True, stream_options=options
+        )
+    for index in range(2):
+        own = [chunk for chunk in chunks if chunk.choices[0].index == index]
+        assert [chunk.usage.completion_tokens for chunk in own] == [0, 1, 2]
+    assert last.usage.completion_tokens == 4
+
+
+def test_forwarded_token_ids_take_the_place_of_the_prompt(url):
+    ids, fields = byte_ids("other"), {"max_tokens": 3, "temperature": 0, "return_token_ids": True}
+    fields["kv_transfer_params"] = {"prompt_token_ids": ids}
+    chat = httpx.post(
+        f"{url}/v1/chat/completions", json=fields | {"messages": HI, "return_prompt_text": True}
+    ).json()
+    assert (chat["prompt_token_ids"], chat["prompt_text"]) == (ids, "other")
+    expected = choice(url, prompt=ids, max_tokens=3)["token_ids"]
+    assert chat["choices"][0]["token_ids"] == choice(url, **fields)["token_ids"] == expected
+    several = httpx.post(f"{url}/v1/completions", json=fields | {"prompt": ["a", "b"]})
+    assert several.status_code == 400
+
+
+def test_a_message_is_continued_and_echoed_in_its_own_role():
+    body = {"messages": HI, "add_generation_prompt": False, "continue_final_message": True}
+    with serving(scripted_generator(byte_ids("!"))) as url:
+        reply = httpx.post(f"{url}/invocations", json=body | {"echo": True, "max_tokens": 1}).json()
+    assert reply["choices"][0]["message"].items() >= {"role": "user", "content": "hi!"}.items()
+
+
+@pytest.mark.parametrize(
+    ("effort", "told"), [("xhigh", "max True"), ("minimal", "none False"), ("low", "low True")]
+)
+def test_reasoning_efforts_can_be_renamed_for_the_template(effort, told):
+    template = "{{ reasoning_effort }} {{ enable_thinking }} {{ messages[0].content }}"
+    generator = scripted_generator([50], template=template)
+    with serving(generator, reasoning_effort_map={"xhigh": "max", "minimal": "none"}) as url:
+        reply = httpx.post(f"{url}/tokenize", json={"messages": HI, "reasoning_effort": effort})
+    assert reply.json()["tokens"] == byte_ids(f"{told} hi")
+
+
+def test_the_tokenizer_is_described_only_on_request(url):
+    assert httpx.get(f"{url}/tokenizer_info").status_code == 404
+    with serving(scripted_generator([50]), enable_tokenizer_info_endpoint=True) as url:
+        info = httpx.get(f"{url}/tokenizer_info").json()
+    expected = {"bos_token": "<s>", "add_bos_token": True, "add_eos_token": False}
+    assert info.items() >= (expected | {"chat_template": TEMPLATE}).items()
+
+
+def test_each_listed_model_can_be_retrieved_and_chosen_by_a_header(tiny_model, tmp_path):
+    write_adapter(tiny_model, tmp_path, seed=1, size=0.2)
+    generator = Generator.load(str(tiny_model), EngineOptions())
+    with serving(generator, lora_modules=[("org/a b", str(tmp_path))]) as url:
+        models = openai.OpenAI(base_url=f"{url}/v1", api_key="-").models
+        assert [models.retrieve(name) for name in ("tiny", "org/a b")] == list(models.list())
+        assert httpx.get(f"{url}/v1/models/org/a b").json()["parent"] == "tiny"
+        with pytest.raises(openai.NotFoundError, match="does not exist"):
+            models.retrieve("org")
+        header = {"X-Amzn-SageMaker-Adapter-Identifier": "org/a b"}
+        invoked = httpx.post(f"{url}/invocations", json=GREEDY, headers=header).json()
+        assert invoked["choices"] == [choice(url, model="org/a b")] != [choice(url)]
+
+
+def test_a_priority_in_a_header_is_read(url):
+    response = httpx.post(f"{url}/v1/completions", json=GREEDY, headers={"X-Vllm-Priority": "2"})
+    assert "priority needs --scheduling-policy" in response.text
+
+
+@pytest.mark.parametrize("path", ["/", "/health", "/ping", "/health_generate", "/metrics", "/load"])
+def test_probes_answer_head(url, path):
+    response = httpx.head(url + path)
+    assert (response.status_code, response.content) == (200, b"")

@@ -118,7 +118,8 @@ def test_a_key_guards_all_but_probes_and_metrics():
             "/health/x",
         ):
             refused = httpx.post(url + path, json=SHORT)
-            assert (refused.status_code, refused.json()) == (401, {"error": "Unauthorized"})
+            assert refused.status_code == refused.json()["error"]["code"] == 401
+            assert refused.headers["www-authenticate"].startswith("Bearer")
         for header in ("Bearer three", "Bearer", "Basic one", "one"):
             assert complete(url, headers={"authorization": header}).status_code == 401
         assert complete(url, headers={"authorization": "bEARER one"}).is_success

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 from contextlib import AbstractAsyncContextManager
 from dataclasses import fields
 from importlib.util import find_spec
@@ -73,6 +74,12 @@ _FLUSH_SECONDS = 2
 )
 @click.option("--max-loras", default=EngineOptions.max_loras, help="Adapters kept in memory.")
 @click.option(
+    "--max-logprobs",
+    default=EngineOptions.max_logprobs,
+    type=click.IntRange(-1),
+    help="The most alternatives that a request may ask for with each token. -1 allows all.",
+)
+@click.option(
     "--scheduling-policy",
     default="fcfs",
     type=click.Choice(["fcfs", "priority", "slo"]),
@@ -131,6 +138,7 @@ def serve(
     import uvicorn
 
     from plancha.server.app import create_app
+    from plancha.server.connection import BoundedConnection
     from plancha.server.process import DrainingServer
     from plancha.server.service import Service
 
@@ -140,6 +148,7 @@ def serve(
         companion = _grpc(service, address, grpc_port, ssl_certfile, ssl_keyfile)
     config = uvicorn.Config(
         create_app(service, companion),
+        http=BoundedConnection,
         lifespan="on",
         log_level=uvicorn_log_level,
         access_log=enable_log_requests,
@@ -151,6 +160,8 @@ def serve(
     config.load()
     gc.freeze()
     gc.enable()
+    # A helper thread would otherwise keep the engine waiting for the GIL for 5 ms at a time.
+    sys.setswitchinterval(0.001)
     for listener in listeners:
         listener.listen(config.backlog)
         scheme = "https" if ssl_certfile else "http"

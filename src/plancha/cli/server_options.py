@@ -1,6 +1,7 @@
 """The flags of `plancha serve` that become its `ServerOptions`."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ import click
 
 from plancha.cli.model_options import json_object, with_parameters
 from plancha.server.options import ServerOptions
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def adapter(text: str) -> tuple[str, str]:
@@ -27,14 +30,24 @@ def pooler(text: str | dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def effort_map(text: str | dict[str, Any]) -> dict[str, Any]:
+    efforts = json_object(text)
+    if any(key not in _EFFORTS or not isinstance(value, str) for key, value in efforts.items()):
+        raise ValueError(f"it must map some of {', '.join(_EFFORTS)} to text")
+    return efforts
+
+
 class Key(click.types.StringParamType):
     name = "key"
 
-    def split_envvar_value(self, rv: str) -> list[str]:
-        return [rv]  # by default, each word of a pass phrase would be a key
-
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
         return value.strip() or self.fail("a key must not be empty", param, ctx)
+
+
+class KeyOption(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> list[str] | None:
+        """Click would take an empty variable for no key, and each word of a phrase for one."""
+        return None if (key := os.environ.get(str(self.envvar))) is None else [key]
 
 
 def _switch(flag: str, meaning: str, variable: str | None = None) -> Callable[..., Any]:
@@ -45,6 +58,7 @@ def _switch(flag: str, meaning: str, variable: str | None = None) -> Callable[..
 _PARAMETERS = [
     click.option(
         "--api-key",
+        cls=KeyOption,
         type=Key(),
         multiple=True,
         envvar="VLLM_API_KEY",
@@ -98,6 +112,13 @@ _PARAMETERS = [
         metavar="JSON",
         help="Variables for the chat template, which a request may override.",
     ),
+    click.option(
+        "--reasoning-effort-map",
+        type=effort_map,
+        default={},
+        metavar="JSON",
+        help="What the chat template is told for each reasoning effort of a request.",
+    ),
     _switch("--trust-request-chat-template", "Let a request bring its own chat template."),
     click.option(
         "--pooler-config",
@@ -106,6 +127,9 @@ _PARAMETERS = [
         metavar="JSON",
         help="How embeddings are pooled.",
     ),
+    _switch("--return-tokens-as-token-ids", "Write each token of logprobs as token_id:N."),
+    _switch("--enable-tokenizer-info-endpoint", "Add /tokenizer_info, which shows the template."),
+    _switch("--enable-per-request-metrics", "Put a request's timings in its reply."),
     _switch("--enable-force-include-usage", "Put usage in every chunk of a stream."),
     _switch("--enable-request-id-headers", "Send X-Request-Id with every response."),
     click.option(

@@ -10,7 +10,6 @@ from typing import Any
 from plancha.errors import RequestError, brief
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 128

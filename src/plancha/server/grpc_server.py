@@ -20,11 +20,11 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as messages
 
 from plancha.errors import PlanchaError
 from plancha.server.api_keys import ApiKeys
+from plancha.server.bodies import MAX_BODY_BYTES
 from plancha.server.errors import openai_error
 from plancha.server.protocols.embeddings import EmbeddingBody, EmbeddingReply
 from plancha.server.protocols.grpc_messages import GrpcReply
 from plancha.server.service import Service
-from plancha.server.wire import MAX_BODY_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -139,7 +139,7 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
                 reply = await self._service.aside(EmbeddingReply, self._service, body)
                 async with aclosing(reply.deltas()) as deltas:
                     await anext(deltas)
-        vector = reply.embedding(reply.choices[0])
+        vector = reply.embedding(reply.choices[0]).tolist()
         return messages.EmbedResponse(
             embedding=vector, embedding_dim=len(vector), prompt_tokens=len(body.input)
         )

@@ -23,8 +23,12 @@ class ServerOptions:
     enable_responses_store: bool = False
     enable_dev_routes: bool = False
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort_map: Mapping[str, str] = field(default_factory=dict)
     trust_request_chat_template: bool = False
     pooler_config: Mapping[str, Any] = field(default_factory=dict)
+    return_tokens_as_token_ids: bool = False
+    enable_tokenizer_info_endpoint: bool = False
+    enable_per_request_metrics: bool = False
     enable_force_include_usage: bool = False
     enable_request_id_headers: bool = False
     sse_keep_alive_interval: float = 0

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from functools import cache, partial
 from importlib import metadata, resources
@@ -15,6 +15,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from pydantic.json_schema import models_json_schema
 
 from plancha.errors import PlanchaError, RequestError
+from plancha.server.bodies import Bodies, parse_json
 from plancha.server.errors import Json, NotFoundError, UnavailableError
 from plancha.server.protocols import anthropic, responses, tgi, tokens
 from plancha.server.protocols.chat import ChatReply
@@ -23,7 +24,7 @@ from plancha.server.protocols.embeddings import EmbeddingBody, EmbeddingReply
 from plancha.server.protocols.reply import Reply
 from plancha.server.protocols.schemas import Body, ChatBody, CompletionBody
 from plancha.server.service import Service
-from plancha.server.wire import Answer, json_response, parse_json, read_body
+from plancha.server.wire import Answer, json_response, while_connected
 
 # It runs on a helper thread, and returns a reply to generate, text, or JSON.
 Handler = Callable[[Service, Any], Reply | str | Json]
@@ -70,30 +71,41 @@ _ADAPTER_POSTS: Posts = {
 }
 # SageMaker sends everything to one path, so the body's own field says what it is.
 _INVOCATIONS = {"messages": "/v1/chat/completions", "input": "/v1/embeddings", "inputs": "/"}
+# Routers set these fields of a body by headers.
+_HEADERS = {
+    "x-request-id": "request_id",
+    "x-vllm-priority": "priority",
+    "x-amzn-sagemaker-adapter-identifier": "model",
+}
+_READ = ["GET", "HEAD"]
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    runner, options = service.runner, service.options
+    runner, options, bodies = service.runner, service.options, Bodies()
     posts = _POSTS | (_ADAPTER_POSTS if options.allow_runtime_lora_updating else {})
 
-    def handle(path: str, content: bytearray, request_id: str | None) -> Response:
+    def handle(path: str, content: bytearray, headers: Mapping[str, str]) -> Response:
         values = parse_json(content)
-        if path == "/invocations":
+        if path == "/invocations" and service.generator.only_pools:
+            path = "/v1/embeddings"
+        elif path == "/invocations":
             path = next(
                 (to for key, to in _INVOCATIONS.items() if key in values), "/v1/completions"
             )
         kind, handler = posts[path]
-        body = kind.parse(values | ({"request_id": request_id} if request_id else {}))
+        values |= {field: headers[name] for name, field in _HEADERS.items() if headers.get(name)}
+        body = kind.parse(values)
         result = handler(service, body)
         if isinstance(result, Reply):
             return Answer(result)
         return PlainTextResponse(result) if isinstance(result, str) else json_response(result)
 
     async def post(path: str, request: Request) -> Response:
-        content = await read_body(request)
-        # Held while it is prepared, so that a flood cannot pile up before the queue.
-        with runner.room_for(1):
-            return await service.aside(handle, path, content, request.headers.get("x-request-id"))
+        async with bodies.read(request) as content:
+            # Held while it is prepared, so that a flood cannot pile up before the queue.
+            with runner.room_for(1):
+                preparing = service.aside(handle, path, content, request.headers)
+                return await while_connected(request.receive, preparing)
 
     for path in [*posts, "/invocations"]:
         app.add_route(path, partial(post, path), ["POST"])
@@ -105,37 +117,44 @@ def add_routes(app: FastAPI, service: Service) -> None:
         "/info": cache(lambda: tgi.info(service)),
         "/openapi.json": cache(lambda: _describe(posts, [*gets, "/health", "/metrics"])),
     }
+    if options.enable_tokenizer_info_endpoint:
+        gets["/tokenizer_info"] = lambda: tokens.tokenizer_info(service)
 
     async def get(read: Callable[[], Json], request: Request) -> Response:
         return json_response(read())
 
     for path, read in gets.items():
-        app.add_route(path, partial(get, read), ["GET"])
+        app.add_route(path, partial(get, read), _READ)
 
-    @app.get("/health")
-    @app.api_route("/ping", methods=["GET", "POST"])
+    @app.api_route("/v1/models/{name:path}", methods=_READ)
+    async def model(name: str) -> Response:
+        return json_response(service.model_card(name) if name else gets["/v1/models"]())
+
+    @app.api_route("/health", methods=_READ)
+    @app.api_route("/ping", methods=[*_READ, "POST"])
     async def health() -> Response:
         if trouble := runner.trouble:
             raise UnavailableError(trouble)
         return Response()
 
-    @app.get("/health_generate")
+    @app.api_route("/health_generate", methods=_READ)
     async def health_generate() -> Response:
         try:
             async with asyncio.timeout(_GENERATION_PROBE_SECONDS):
                 with runner.room_for(1):
                     probe = service.generator.prepare_pooling([0], mean=False)
+                    runner.metrics.requests.probes.add(probe)
                     async with aclosing(runner.stream([probe])) as deltas:
                         await anext(deltas)
         except (PlanchaError, TimeoutError) as error:
             return json_response({"status": "not_ready", "reason": str(error) or "timed out"}, 503)
         return Response()
 
-    @app.get("/metrics")
+    @app.api_route("/metrics", methods=_READ)
     async def metrics() -> Response:
         return Response(runner.metrics.render(), media_type="text/plain; version=0.0.4")
 
-    @app.get("/")
+    @app.api_route("/", methods=_READ)
     async def page() -> Response:
         html, policy = _page()
         return HTMLResponse(html, headers={"content-security-policy": policy})

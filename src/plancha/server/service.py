@@ -1,22 +1,18 @@
 """What every protocol is served from: the model, its adapters, and the threads that do the work."""
 
-import asyncio
 import itertools
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
-from plancha import machine
 from plancha.engine.adapters import Adapter, LoRARequest
 from plancha.errors import RequestError, brief
 from plancha.server.errors import Json, NotFoundError
+from plancha.server.helpers import Helpers
 from plancha.server.options import ServerOptions
 from plancha.server.response_store import ResponseStore
 from plancha.server.runner import Runner
+from plancha.text.choice import Choice
 from plancha.text.generator import Generator
-
-T = TypeVar("T")
 
 MAX_ADAPTERS = 4096
 
@@ -30,23 +26,21 @@ class Service:
         self.started = time.time()
         self._adapters: dict[str, LoRARequest] = {}
         self._loads = itertools.count(1)
-        # Sized by the CPU quota, as running over it would get the kernels throttled too.
-        self._helpers = ThreadPoolExecutor(max(2, machine.usable_threads() // 2), "helper")
+        self.aside = Helpers(lambda: self.runner.unfinished > 0).run
         for name, path in options.lora_modules:
             self.load_adapter(name, path)
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run what may take a while, such as a tokenizer, without holding up streams and probes."""
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
+    def timings(self, choices: Sequence[Choice]) -> Json | None:
+        """A finished reply's `metrics`. Those of several choices would say nothing."""
+        if not self.options.enable_per_request_metrics or len(choices) > 1:
+            return None
+        return self.runner.metrics.requests.timings(choices[0])
 
     def model_name(self, asked: str | None) -> str:
         if asked in self._adapters or asked in self.options.names:
             return str(asked)
         if asked and asked != "tgi":  # what TGI's clients send for whichever model it has
-            raise NotFoundError(
-                f"The model {brief(asked)} does not exist; this server has {self.options.names[0]}",
-                "model",
-            )
+            raise self._no_model(asked)
         return self.options.names[0]
 
     def adapter(self, asked: str | None) -> Adapter | None:
@@ -76,6 +70,12 @@ class Service:
             raise NotFoundError(f"there is no adapter {brief(name)}", "lora_name")
         self.generator.engine.adapters.forget(request)
 
+    def model_card(self, name: str) -> Json:
+        for card in self.model_cards():
+            if card["id"] == name:
+                return card
+        raise self._no_model(name)
+
     def model_cards(self) -> list[Json]:
         names = self.options.names
         card = {
@@ -92,3 +92,9 @@ class Service:
         return [
             {"id": name, "root": root, "parent": parent} | card for name, root, parent in places
         ]
+
+    def _no_model(self, name: str) -> NotFoundError:
+        return NotFoundError(
+            f"The model {brief(name)} does not exist; this server has {self.options.names[0]}",
+            "model",
+        )

@@ -2,17 +2,21 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
+from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
 from plancha.server.protocols.openai_reply import OpenAiReply
-from plancha.server.protocols.prompts import prepare_chat
+from plancha.server.protocols.prompts import chat_prompt, prepare_chat
 from plancha.server.protocols.reply import bounded
+from plancha.server.protocols.reply_size import check_echo
 from plancha.server.protocols.schemas import ChatBody
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
 from plancha.text.messages import normalise
-from plancha.text.outputs import Logprob
+from plancha.text.outputs import Logprob, Logprobs
+
+_ABSENT_FROM_MESSAGE = dict.fromkeys(("refusal", "audio", "function_call", "reasoning"))
 
 
 class ChatReply(OpenAiReply):
@@ -22,10 +26,22 @@ class ChatReply(OpenAiReply):
     body: ChatBody
 
     def __init__(self, service: Service, body: ChatBody) -> None:
-        super().__init__(service, body, prepare_chat(service, body))
+        choices = prepare_chat(service, body)
+        # A whole reply tells of the prompt once, and a stream as each choice begins.
+        scored = choices if body.stream else choices[:1]
+        super().__init__(service, body, choices, scored)
         self._calls: Counter[Choice] = Counter()
         last = normalise(body.messages[-1])
-        self._echo = last["content"] if body.echo and last["role"] == "assistant" else ""
+        # With no prompt for an answer, the model goes on in the last message's role.
+        self._role = "assistant" if body.add_generation_prompt else last["role"]
+        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._prompt_text = chat_prompt(service, body)[1] if body.return_prompt_text else None
+        self._opening: Json | None = None
+        # With forwarded ids, the echo was never checked for lone surrogates.
+        echo, text = (
+            each.encode(errors="replace") for each in (self._echo, self._prompt_text or "")
+        )
+        check_echo(len(choices) * len(echo) + len(scored) * len(text))
 
     def whole_fields(self, deltas: list[list[Delta]]) -> Json:
         choices = []
@@ -35,21 +51,27 @@ class ChatReply(OpenAiReply):
                 del call["index"]
             content = self._echo + message.get("content", "")
             is_silent = not content and bool(message)
-            message |= {"role": "assistant", "content": None if is_silent else content}
-            choices.append(self._choice(each) | {"message": message})
-        return {"choices": choices} | self.prompt_fields(deltas[0][0].choice)
+            message |= {"role": self._role, "content": None if is_silent else content}
+            fields = {"message": _ABSENT_FROM_MESSAGE | message, "routed_experts": None}
+            choices.append(self._choice(each) | fields)
+        return {"choices": choices, "prompt_logprobs": None} | self._of_prompt()
 
-    def chunk_fields(self, deltas: list[Delta], *, is_first: bool) -> Iterator[Json]:
-        if is_first:
-            opening = {
-                "index": self.indices[deltas[0].choice],
-                "delta": {"role": "assistant", "content": self._echo},
-                "logprobs": None,
-                "finish_reason": None,
-            }
-            yield {"choices": [opening]} | self.prompt_fields(deltas[0].choice)
-        message = self._message(deltas) or {"content": ""}
-        yield {"choices": [self._choice(deltas) | {"delta": message}]}
+    def opening_fields(self, choice: Choice) -> Json:
+        opening = {
+            "index": self.indices[choice],
+            "delta": {"role": self._role, "content": self._echo},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return {"choices": [opening]} | self._of_prompt()
+
+    def chunk_choice(self, deltas: list[Delta], *, is_first: bool) -> Json:
+        return self._choice(deltas) | {"delta": self._message(deltas) or {"content": ""}}
+
+    def _of_prompt(self) -> Json:
+        if self._opening is None:
+            self._opening = self.prompt_fields(self.choices[0]) | {"prompt_text": self._prompt_text}
+        return self._opening
 
     def _message(self, deltas: Sequence[Delta]) -> Json:
         """Only the fields that these deltas add to."""
@@ -79,24 +101,28 @@ class ChatReply(OpenAiReply):
         return message
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
-        fields, choice = self.choice_fields(deltas) | {"logprobs": None}, deltas[0].choice
+        fields, choice = self.choice_fields(deltas), deltas[0].choice
         if fields["finish_reason"] == "stop" and choice.has_calls and not self.body.names_one_tool:
             fields["finish_reason"] = "tool_calls"
         if choice.params.reported_logprobs is None:
             return fields
-        content = []
-        for delta in deltas:
-            if delta.token is not None and delta.logprobs:
-                ranked = sorted(delta.logprobs.items(), key=lambda item: item[1].rank)
-                top = [
-                    self._entry(*item)
-                    for item in ranked
-                    if self.is_listed(*item, self.body.top_logprobs)
+        content = [
+            self._entry(delta.token, delta.logprobs[delta.token])
+            | {
+                "top_logprobs": [
+                    self._entry(*item) for item in self._listed(choice, delta.logprobs)
                 ]
-                content.append(
-                    self._entry(delta.token, delta.logprobs[delta.token]) | {"top_logprobs": top}
-                )
+            }
+            for delta in deltas
+            if delta.token is not None and delta.logprobs
+        ]
         return fields | {"logprobs": {"content": content}}
+
+    def _listed(self, choice: Choice, scores: Logprobs) -> Iterable[tuple[int, Logprob]]:
+        checkpoint()
+        if self.body.logprob_token_ids:  # the sampled token, and then those
+            return scores.items()
+        return sorted(scores.items(), key=lambda item: item[1].rank)[: choice.params.logprobs]
 
     def _entry(self, token: int, score: Logprob) -> Json:
         raw = list(self.tokenizer.token_bytes(token))

@@ -1,13 +1,17 @@
 """/v1/completions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+from plancha.cooperation import checkpoint
 from plancha.errors import RequestError
 from plancha.server.errors import Json
 from plancha.server.protocols.openai_reply import OpenAiReply
-from plancha.server.protocols.prompts import list_prompts, prepare
+from plancha.server.protocols.prompts import list_prompts, prepare_all
 from plancha.server.protocols.reply import bounded
+from plancha.server.protocols.reply_size import check_echo
 from plancha.server.protocols.schemas import CompletionBody
+from plancha.server.protocols.truncation import Prompt
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
 from plancha.text.detokenizer import Detokenizer
@@ -18,6 +22,16 @@ from plancha.text.tokenizer import Tokenizer
 Scored = tuple[int, int, Logprobs | None]
 
 
+@dataclass
+class _Opening:
+    """What each of a prompt's choices begins with. The last two wait for the prompt's scores."""
+
+    echo: str
+    shown: slice
+    fields: Json | None = None
+    columns: Json | None = None
+
+
 class CompletionReply(OpenAiReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
@@ -25,76 +39,108 @@ class CompletionReply(OpenAiReply):
     def __init__(self, service: Service, body: CompletionBody) -> None:
         generator, overrides = service.generator, {}
         if body.echo and body.logprobs is not None:
-            overrides["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+            counts = body.logprobs, body.prompt_logprobs or 0
+            overrides["prompt_logprobs"] = -1 if -1 in counts else max(counts)
         params = body.sampling_params(generator.defaults, **overrides)
         if params.max_tokens == 0 and not body.echo:
             raise RequestError("max_tokens must be at least 1, unless echo is true", "max_tokens")
 
-        self._logprobs = params.reported_logprobs
-        self._echoes: dict[Choice, str] = {}
-        for prompt in list_prompts(body.prompt, "prompt", params.n):
-            whole = _around_gap(generator.tokenizer, body, prompt) if body.suffix else prompt
-            choices = prepare(service, body, whole, params)
-            echo = prompt if body.echo else ""
-            if body.echo and (body.truncate_prompt_tokens or not isinstance(prompt, str)):
-                echo = generator.tokenizer.decode(choices[0].prompt_token_ids)
-            self._echoes |= dict.fromkeys(choices, echo)
-        super().__init__(service, body, list(self._echoes))
+        self._logprobs = body.logprobs or 0
+        self._openings: dict[Choice, _Opening] = {}
+        repeated = 0
+        for prompt, choices in prepare_all(service, body, _prompts(service, body), params):
+            echo = _echo(generator.tokenizer, prompt) if body.echo else ""
+            self._openings |= dict.fromkeys(choices, _Opening(echo, prompt.shown or slice(None)))
+            check_echo(repeated := repeated + params.n * len(echo.encode()))
+        choices = list(self._openings)
+        super().__init__(service, body, choices, choices)
 
     def whole_fields(self, deltas: list[list[Delta]]) -> Json:
-        return {"choices": [self._choice(each, is_first=True) for each in deltas]}
+        choices = [self.chunk_choice(each, is_first=True) for each in deltas]
+        absent = {"prompt_logprobs": None, "routed_experts": None}
+        return {"choices": [absent | choice for choice in choices]}
 
-    def chunk_fields(self, deltas: list[Delta], *, is_first: bool) -> Iterator[Json]:
-        yield {"choices": [self._choice(deltas, is_first=is_first)]}
-
-    def _choice(self, deltas: Sequence[Delta], *, is_first: bool) -> Json:
+    def chunk_choice(self, deltas: list[Delta], *, is_first: bool) -> Json:
         choice = deltas[0].choice
-        echo = self._echoes[choice]
-        fields = self.choice_fields(deltas)
-        fields |= {"text": "".join(delta.text for delta in deltas), "logprobs": None}
-        if is_first:
-            fields |= self.prompt_fields(choice) | {"text": echo + fields["text"]}
-        if self._logprobs is not None:
-            scored = list(self._scored_prompt(choice)) if is_first and self.body.echo else []
-            scored += [
-                (delta.token, len(echo) + delta.offset, delta.logprobs)
+        opening, fields = self._openings[choice], self.choice_fields(deltas)
+        fields["text"] = "".join(delta.text for delta in deltas)
+        fields["prompt_token_ids"] = None
+        if choice.params.reported_logprobs is not None:
+            fields["logprobs"] = self._columns(
+                (delta.token, len(opening.echo) + delta.offset, delta.logprobs)
                 for delta in deltas
                 if delta.token is not None
-            ]
-            fields["logprobs"] = self._logprob_columns(scored, self._logprobs)
-        return fields
+            )
+        if not is_first:
+            return fields
+        if opening.fields is None:
+            opening.fields = self.prompt_fields(choice)
+            if self.body.echo and fields["logprobs"]:
+                opening.columns = self._columns(self._scored_prompt(choice, opening))
+        for name, column in (opening.columns or {}).items():
+            fields["logprobs"][name] = column + fields["logprobs"][name]
+        return fields | opening.fields | {"text": opening.echo + fields["text"]}
 
-    def _scored_prompt(self, choice: Choice) -> Iterator[Scored]:
-        tokens, text = choice.prompt_token_ids, Detokenizer()
+    def _scored_prompt(self, choice: Choice, opening: _Opening) -> Iterator[Scored]:
+        tokens, text = choice.prompt_token_ids[opening.shown], Detokenizer()
         starts = []
         for token in tokens:
             starts.append(text.length)
             text.feed(self.tokenizer.token_bytes(token))
         text.feed(b"", final=True)
         # The tokenizer may have put a start token or a space before the text that is echoed.
-        lead = max(0, text.length - len(self._echoes[choice]))
+        lead = max(0, text.length - len(opening.echo))
         offsets = [max(0, start - lead) for start in starts]
-        return zip(tokens, offsets, choice.prompt_logprobs() or [None] * len(tokens), strict=True)
+        scores = choice.prompt_logprobs() or [None] * choice.request.prompt_length
+        return zip(tokens, offsets, scores[opening.shown], strict=True)
 
-    def _logprob_columns(self, scored: list[Scored], count: int) -> Json:
-        def likeliest(token: int, scores: Logprobs) -> dict[str, float]:
-            top: dict[str, float] = {}
-            for other, score in scores.items():
-                if other == token or self.is_listed(other, score, count):
-                    top.setdefault(self.spell(other), bounded(score))
-            return top
-
+    def _columns(self, scored: Iterable[Scored]) -> Json:
+        rows = list(scored)
         return {
-            "tokens": [self.spell(token) for token, _, _ in scored],
-            "text_offset": [offset for _, offset, _ in scored],
-            "token_logprobs": [scores and bounded(scores[token]) for token, _, scores in scored],
-            "top_logprobs": [scores and likeliest(token, scores) for token, _, scores in scored],
+            "tokens": [self.spell(token) for token, _, _ in rows],
+            "text_offset": [offset for _, offset, _ in rows],
+            "token_logprobs": [scores and bounded(scores[token]) for token, _, scores in rows],
+            "top_logprobs": [
+                scores and self._likeliest(token, scores) for token, _, scores in rows
+            ],
         }
 
+    def _likeliest(self, token: int, scores: Logprobs) -> dict[str, float]:
+        """Tokens that are spelled alike, such as parts of characters, share the best logprob."""
+        named = self.body.logprob_token_ids or ()
+        top: dict[str, float] = {}
+        checkpoint()
+        for other, score in scores.items():
+            if (
+                other == token
+                or self._logprobs == -1
+                or score.rank <= self._logprobs
+                or other in named
+            ):
+                spelling, logprob = self.spell(other), bounded(score)
+                top[spelling] = max(logprob, top.get(spelling, logprob))
+        return top
 
-def _around_gap(tokenizer: Tokenizer, body: CompletionBody, prompt: object) -> str:
-    if tokenizer.token_id("<|fim_middle|>") is None:
+
+def _prompts(service: Service, body: CompletionBody) -> list[str | list[int]]:
+    prompts = list_prompts(body.prompt, "prompt", body.n or 1)
+    if tokens := body.kv_transfer_params.prompt_token_ids:
+        if len(prompts) > 1:
+            raise RequestError(
+                "kv_transfer_params.prompt_token_ids can stand for only one prompt",
+                "kv_transfer_params",
+            )
+        return [tokens]
+    if not body.suffix:
+        return prompts
+    if service.generator.tokenizer.token_id("<|fim_middle|>") is None:
         raise RequestError("suffix needs a model that can fill in the middle", "suffix")
-    if body.echo or not isinstance(prompt, str):
+    if body.echo or not all(isinstance(prompt, str) for prompt in prompts):
         raise RequestError("suffix needs a prompt of text, and no echo", "suffix")
-    return f"<|fim_prefix|>{prompt}<|fim_suffix|>{body.suffix}<|fim_middle|>"
+    return [f"<|fim_prefix|>{each}<|fim_suffix|>{body.suffix}<|fim_middle|>" for each in prompts]
+
+
+def _echo(tokenizer: Tokenizer, prompt: Prompt) -> str:
+    if prompt.text is not None:
+        return prompt.text
+    return tokenizer.decode(prompt.tokens[prompt.shown or slice(None)])

@@ -8,6 +8,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as messages
 from plancha.errors import RequestError
 from plancha.server.errors import Json
 from plancha.server.protocols.prompts import prepare
+from plancha.server.protocols.reply_size import check_prompt_logprobs
 from plancha.server.protocols.schemas import CompletionBody
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
@@ -24,9 +25,10 @@ class GrpcReply:
             list(request.tokenized.input_ids) if request.HasField("tokenized") else request.text
         )
         body = CompletionBody.parse(_fields(request.sampling_params) | {"prompt": prompt})
-        self._params = body.sampling_params({"max_tokens": None})
         self._is_streamed = request.stream
-        self.choices = prepare(service, body, prompt, self._params)
+        self.choices = prepare(service, body, prompt, body.sampling_params({"max_tokens": None}))
+        self._params = self.choices[0].params
+        check_prompt_logprobs(service, self.choices)
         self._deltas: dict[Choice, list[Delta]] = {choice: [] for choice in self.choices}
 
     def messages(self, delta: Delta) -> Iterator[Any]:

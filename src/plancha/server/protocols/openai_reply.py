@@ -2,14 +2,20 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
+from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
 from plancha.server.protocols.reply import Reply, bounded
+from plancha.server.protocols.reply_size import check_output_logprobs, check_prompt_logprobs, within
 from plancha.server.protocols.schemas import GenerationBody, StreamOptions
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
-from plancha.text.outputs import Logprob
+from plancha.text.outputs import Logprobs
+
+# vLLM sends these as null, and clients that read an absent one raise.
+_ABSENT_FROM_WHOLE = dict.fromkeys(("service_tier", "system_fingerprint", "ec_transfer_params"))
+_ABSENT_FROM_DETAILS = dict.fromkeys(("created_cache_tokens", "multimodal_tokens"))
 
 
 class OpenAiReply(Reply):
@@ -19,8 +25,18 @@ class OpenAiReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, service: Service, body: GenerationBody, choices: Sequence[Choice]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        body: GenerationBody,
+        choices: Sequence[Choice],
+        scored: Sequence[Choice],
+    ) -> None:
+        """`scored` are the choices that come with their prompt's logprobs, if any are asked for."""
         super().__init__(service, body, choices)
+        self._room = check_prompt_logprobs(service, scored)
+        if not body.stream:
+            check_output_logprobs(choices, self._room)
         self.tokenizer = service.generator.tokenizer
         self.indices = {choice: index for index, choice in enumerate(choices)}
         self._one_for_each_prompt = choices[:: choices[0].params.n]
@@ -28,79 +44,90 @@ class OpenAiReply(Reply):
         self._options = body.stream_options or StreamOptions()
         if service.options.enable_force_include_usage:
             self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        self._is_counted = self._options.include_usage and self._options.continuous_usage_stats
+        self._spells_ids = body.return_tokens_as_token_ids
+        if self._spells_ids is None:
+            self._spells_ids = service.options.return_tokens_as_token_ids
         self._unsent: dict[Choice, list[Delta]] = {}  # of the choices that have begun
         self._unfinished = len(choices)
-        self._tokens = 0
+        self._tokens = dict.fromkeys(choices, 0)
 
     @abstractmethod
     def whole_fields(self, deltas: list[list[Delta]]) -> Json:
         """The response's `choices`, and whatever else depends on the protocol."""
 
+    def opening_fields(self, choice: Choice) -> Json | None:
+        """The same for a chunk that comes before a choice's first token, if there is one."""
+        return None
+
     @abstractmethod
-    def chunk_fields(self, deltas: list[Delta], *, is_first: bool) -> Iterator[Json]:
-        """The same for each chunk that some deltas of one choice become."""
+    def chunk_choice(self, deltas: list[Delta], *, is_first: bool) -> Json:
+        """What a chunk says of some deltas of one choice."""
+
+    def deltas(self) -> AsyncGenerator[Delta, None]:
+        return super().deltas() if self.is_streamed else within(self._room, super().deltas())
 
     def whole(self, deltas: list[Delta]) -> Json:
         by_choice: list[list[Delta]] = [[] for _ in self.indices]
         for delta in deltas:
             by_choice[self.indices[delta.choice]].append(delta)
-            self._tokens += delta.token is not None
-        fields = self.whole_fields(by_choice) | self._usage() | self._handshake()
-        return self._envelope(self.whole_object) | fields
+            self._tokens[delta.choice] += delta.token is not None
+        usage = self._total_usage() | {"completion_tokens_details": None}
+        usage["prompt_tokens_details"] |= _ABSENT_FROM_DETAILS
+        fields = {
+            "usage": usage,
+            "kv_transfer_params": self._handshake(),
+            "metrics": self.service.timings(self.choices),
+        }
+        envelope = self._envelope(self.whole_object)
+        return envelope | self.whole_fields(by_choice) | fields | _ABSENT_FROM_WHOLE
 
     def events(self, delta: Delta) -> Iterator[Json]:
-        self._tokens += delta.token is not None
+        choice = delta.choice
+        is_first = choice not in self._unsent
+        if is_first and (opening := self.opening_fields(choice)):
+            yield self._chunk(choice, opening)
+        self._tokens[choice] += delta.token is not None
         self._unfinished -= delta.finish_reason is not None
-        is_first = delta.choice not in self._unsent
-        unsent = self._unsent.setdefault(delta.choice, [])
+        unsent = self._unsent.setdefault(choice, [])
         unsent.append(delta)
         if not (is_first or delta.finish_reason or len(unsent) >= self.body.stream_interval):
             return
-        envelope = self._envelope(self.chunk_object)
-        if self._options.include_usage and self._options.continuous_usage_stats:
-            envelope |= self._usage()
-        for fields in self.chunk_fields(unsent, is_first=is_first):
-            yield envelope | fields
+        fields = {
+            "choices": [self.chunk_choice(unsent, is_first=is_first)],
+            "kv_transfer_params": delta.finish_reason and self._handshake(),
+        }
+        yield self._chunk(choice, fields)
         unsent.clear()
         if self._options.include_usage and not self._unfinished:
-            yield envelope | {"choices": []} | self._usage()
+            last = self._envelope(self.chunk_object) | {"choices": [], "usage": self._total_usage()}
+            if timings := self.service.timings(self.choices):
+                last["metrics"] = {name: each for name, each in timings.items() if each is not None}
+            yield last
 
     def choice_fields(self, deltas: Sequence[Delta]) -> Json:
-        last = deltas[-1]
-        fields: Json = {
+        last, tokens = deltas[-1], None
+        if self.body.return_token_ids:
+            tokens = [delta.token for delta in deltas if delta.token is not None]
+        return {
             "index": self.indices[last.choice],
             "finish_reason": last.finish_reason,
             "stop_reason": last.stop_reason,
+            "logprobs": None,
+            "token_ids": tokens,
+            "weight_versions": None,
         }
-        if self.body.return_token_ids:
-            fields["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
-        return fields
 
     def prompt_fields(self, choice: Choice) -> Json:
-        fields: Json = {}
-        if self.body.return_token_ids:
-            fields["prompt_token_ids"] = choice.prompt_token_ids
+        tokens = choice.prompt_token_ids if self.body.return_token_ids else None
+        fields: Json = {"prompt_token_ids": tokens}
         if (count := self.body.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = [
-                position
-                and {
-                    token: {
-                        "logprob": bounded(each),
-                        "rank": each.rank,
-                        "decoded_token": each.decoded_token,
-                    }
-                    for i, (token, each) in enumerate(position.items())
-                    if i == 0 or each.rank <= count
-                }
-                for position in choice.prompt_logprobs() or []
-            ]
+            positions = choice.prompt_logprobs() or []
+            fields["prompt_logprobs"] = [each and _position(each, count) for each in positions]
         return fields
 
-    def is_listed(self, token: int, score: Logprob, count: int) -> bool:
-        return score.rank <= count or token in (self.body.logprob_token_ids or ())
-
     def spell(self, token: int) -> str:
-        if self.body.return_tokens_as_token_ids:
+        if self._spells_ids:
             return f"token_id:{token}"
         return self.tokenizer.token_text(token)
 
@@ -112,32 +139,47 @@ class OpenAiReply(Reply):
             "model": self.model,
         }
 
-    def _handshake(self) -> Json:
+    def _chunk(self, choice: Choice, fields: Json) -> Json:
+        chunk = self._envelope(self.chunk_object) | fields
+        if self._is_counted:
+            chunk["usage"] = _usage([choice], self._tokens[choice])
+        return chunk
+
+    def _handshake(self) -> Json | None:
         """For the decode server. Pages are found by their tokens, so it needs only an address."""
         tier = self.service.generator.engine.tier
         if not (self.body.kv_transfer_params.do_remote_decode and tier and tier.address):
-            return {}
+            return None
         return {
-            "kv_transfer_params": {
-                "do_remote_prefill": True,
-                "do_remote_decode": False,
-                "remote_engine_id": str(tier.address),
-                "remote_request_id": self.id,
-                "remote_block_ids": [],
-                "remote_host": tier.address.host,
-                "remote_port": tier.address.port,
-                "tp_size": 1,
-            }
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_engine_id": str(tier.address),
+            "remote_request_id": self.id,
+            "remote_block_ids": [],
+            "remote_host": tier.address.host,
+            "remote_port": tier.address.port,
+            "tp_size": 1,
         }
 
-    def _usage(self) -> Json:
-        prompt_tokens = sum(each.request.prompt_length for each in self._one_for_each_prompt)
-        cached_tokens = sum(each.cached_tokens for each in self._one_for_each_prompt)
-        return {
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": self._tokens,
-                "total_tokens": prompt_tokens + self._tokens,
-                "prompt_tokens_details": {"cached_tokens": cached_tokens},
-            }
-        }
+    def _total_usage(self) -> Json:
+        return _usage(self._one_for_each_prompt, sum(self._tokens.values()))
+
+
+def _position(scores: Logprobs, count: int) -> dict[int, Json]:
+    """A prompt's own token, and the likeliest in its place."""
+    checkpoint()
+    return {
+        token: {"logprob": bounded(each), "rank": each.rank, "decoded_token": each.decoded_token}
+        for at, (token, each) in enumerate(scores.items())
+        if at == 0 or count == -1 or each.rank <= count
+    }
+
+
+def _usage(prompts: Sequence[Choice], generated: int) -> Json:
+    prompt_tokens = sum(each.request.prompt_length for each in prompts)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in prompts)},
+    }

@@ -1,13 +1,15 @@
 """From a body's text or messages to choices. Every protocol comes through here."""
 
 from collections.abc import Sequence
+from itertools import chain, tee
 from typing import Any
 
-from plancha.engine.params import MAX_LOGPROBS, SamplingParams
+from plancha.engine.params import SamplingParams, logprob_count
 from plancha.errors import RequestError, brief
 from plancha.kv.peer_protocol import Address
-from plancha.server.beam_search import MAX_BEAMS
-from plancha.server.protocols.schemas import ChatBody, Conversation, GenerationBody, PromptBody
+from plancha.server.beam_search import CANDIDATES_PER_BEAM
+from plancha.server.protocols.schemas import ChatBody, Conversation, GenerationBody
+from plancha.server.protocols.truncation import Prompt, encode_all
 from plancha.server.service import Service
 from plancha.text.choice import Choice
 from plancha.text.template import ChatTemplate
@@ -42,27 +44,27 @@ def list_prompts(prompt: object, field: str, copies: int = 1) -> list[Any]:
     return prompts
 
 
-def encode(
-    service: Service, body: PromptBody, prompt: str | list[int], *, output: int, side: str = "left"
-) -> list[int]:
-    """The prompt's tokens, cut only if the body asks for that. `output` is the room to leave."""
-    generator = service.generator
-    if isinstance(prompt, str):
-        prompt = generator.encode(prompt, add_special_tokens=body.add_special_tokens)
-    most, kept = service.options.max_input_tokens, body.truncate_prompt_tokens
-    if kept == -1:
-        kept = max(1, min(generator.engine.max_model_len - output, most or len(prompt)))
-    if kept is not None:
-        if kept < 1:
-            raise RequestError(
-                "truncate_prompt_tokens must be positive or -1", "truncate_prompt_tokens"
-            )
-        prompt = prompt[-kept:] if (body.truncation_side or side) == "left" else prompt[:kept]
-    if most and len(prompt) > most:
-        raise RequestError(
-            f"the prompt has {len(prompt)} tokens, and the limit is {most}", "prompt"
-        )
-    return prompt
+def prepare_all(
+    service: Service,
+    body: GenerationBody,
+    prompts: Sequence[str | list[int]],
+    params: SamplingParams,
+    form: ReplyForm | None = None,
+) -> list[tuple[Prompt, list[Choice]]]:
+    if body.use_beam_search:
+        _check_beams(service, body, params, form)
+    adapter, transfer = service.adapter(body.model), body.kv_transfer_params
+    output = 1 if params.max_tokens is None else params.max_tokens
+    # Each is encoded as it is asked for, so that a bad one is refused before the rest are read.
+    encoded, kept = tee(encode_all(service, body, prompts, output=output, copies=params.n))
+    groups = service.generator.prepare_all(
+        (each.tokens for each in encoded), params, adapter, body.cache_salt, form, body.priority
+    )
+    for choice in chain.from_iterable(groups):
+        choice.request.is_handed_on = bool(transfer.do_remote_decode)
+        if transfer.remote_host and transfer.remote_port:
+            choice.request.source = Address(transfer.remote_host, transfer.remote_port)
+    return list(zip(kept, groups, strict=True))
 
 
 def prepare(
@@ -72,20 +74,7 @@ def prepare(
     params: SamplingParams,
     form: ReplyForm | None = None,
 ) -> list[Choice]:
-    if body.use_beam_search:
-        _check_beams(service, body, params, form)
-    tokens = encode(
-        service, body, prompt, output=1 if params.max_tokens is None else params.max_tokens
-    )
-    adapter = service.adapter(body.model)
-    choices = service.generator.prepare(
-        tokens, params, adapter, body.cache_salt, form, body.priority
-    )
-    transfer = body.kv_transfer_params
-    for choice in choices:
-        choice.request.is_handed_on = bool(transfer.do_remote_decode)
-        if transfer.remote_host and transfer.remote_port:
-            choice.request.source = Address(transfer.remote_host, transfer.remote_port)
+    [(_, choices)] = prepare_all(service, body, [prompt], params, form)
     return choices
 
 
@@ -95,8 +84,10 @@ def render(service: Service, body: Conversation) -> tuple[ChatTemplate, str]:
     if body.chat_template is not None:
         if not options.trust_request_chat_template:
             raise RequestError("chat_template needs --trust-request-chat-template", "chat_template")
-        template = ChatTemplate(body.chat_template, service.generator.vocabulary.special_tokens)
-    if effort := body.reasoning_effort:
+        template = template.changed(body.chat_template)
+    template = template.suited_to(body.tools)
+    if body.reasoning_effort:
+        effort = options.reasoning_effort_map.get(body.reasoning_effort, body.reasoning_effort)
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
     if body.documents:
         template.check_uses("documents")
@@ -111,9 +102,21 @@ def render(service: Service, body: Conversation) -> tuple[ChatTemplate, str]:
     )
 
 
-def prepare_chat(service: Service, body: ChatBody) -> list[Choice]:
-    if not 0 <= body.top_logprobs <= MAX_LOGPROBS:
-        raise RequestError(f"top_logprobs must be from 0 to {MAX_LOGPROBS}", "top_logprobs")
+def chat_prompt(service: Service, body: ChatBody) -> tuple[ChatTemplate, str]:
+    template, text = render(service, body)
+    if tokens := body.kv_transfer_params.prompt_token_ids:
+        text = service.generator.tokenizer.decode(
+            service.generator.engine.checked_ids(tokens, "kv_transfer_params.prompt_token_ids")
+        )
+    return template, text
+
+
+def prepare_chat(
+    service: Service, body: ChatBody, offered: Sequence[dict[str, Any]] | None = None
+) -> list[Choice]:
+    """`offered` are the tools that may be called, if they are not those that the template lists."""
+    engine = service.generator.engine
+    logprob_count("top_logprobs", body.top_logprobs, engine.vocab_size, engine.max_logprobs)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     overrides = {"logprobs": body.top_logprobs if body.logprobs else None}
@@ -123,18 +126,19 @@ def prepare_chat(service: Service, body: ChatBody) -> list[Choice]:
     if params.max_tokens == 0:
         raise RequestError("max_tokens must be at least 1", "max_tokens")
 
-    template, prompt = render(service, body)
-    functions, must_call = _callable(body.tools or (), body.tool_choice)
+    template, prompt = chat_prompt(service, body)
+    tools = (body.tools or ()) if offered is None else offered
+    functions, must_call = _callable(tools, body.tool_choice)
     continued = body.messages[-1] if body.continue_final_message else None
     form = ReplyForm(
         dialect=template.dialect,
         start=template.where_reply_starts(prompt, continued),
-        thinking_budget=body.thinking_token_budget,
+        thinking_budget=None if body.thinking_token_budget == -1 else body.thinking_token_budget,
         functions=functions,
         must_call=must_call,
         parallel=body.parallel_tool_calls and not body.names_one_tool,
     )
-    return prepare(service, body, prompt, params, form)
+    return prepare(service, body, body.kv_transfer_params.prompt_token_ids or prompt, params, form)
 
 
 def _callable(tools: Sequence[dict[str, Any]], choice: object) -> tuple[dict[str, Function], bool]:
@@ -168,8 +172,9 @@ def _check_beams(
     clashes += ["repetition_penalty"] * (body.repetition_penalty not in (None, 1))
     if form and (form.constrains_calls or form.thinking_budget is not None):
         clashes.append("strict or required tools, or a thinking budget")
-    if params.n > MAX_BEAMS or params.max_tokens == 0:
-        clashes.append(f"n above {MAX_BEAMS} or max_tokens of 0")
+    most = service.generator.engine.max_logprobs // CANDIDATES_PER_BEAM
+    if params.n > most or params.max_tokens == 0:
+        clashes.append(f"n above {most}, which is half of --max-logprobs, or max_tokens of 0")
     if (policy := service.generator.engine.options.kv_policy) != "full":
         clashes.append(f"--kv-policy {policy}")
     if clashes:

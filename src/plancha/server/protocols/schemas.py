@@ -13,11 +13,21 @@ from plancha.errors import RequestError, brief
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
+    "ec_transfer_params": ({},),
     "function_call": ("none",),
     "functions": ([],),
+    "guided_whitespace_pattern": (),
+    "is_3d_lora_weight": (False,),
     "logits_processors": ([],),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "prompt_embeds": (),
+    "return_token_offsets": (False,),
+    "return_weight_versions": (False,),
+    "routed_experts_prompt_start": (0,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
     "web_search_options": (),
 }
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structured_outputs"}
@@ -51,11 +61,14 @@ class StreamOptions(BaseModel):
 
 
 class KvTransfer(BaseModel):
-    """A proxy's part in splitting prefill from decode. It never changes the answer."""
+    """A proxy's part in splitting prefill from decode."""
 
     do_remote_decode: bool | None = None
     remote_host: str | None = Field(default=None, max_length=256)
     remote_port: int | None = None
+    # The prompt as the prefill server had it, which takes the place of the body's.
+    prompt_token_ids: list[StrictInt] | None = Field(default=None, min_length=1)
+    prompt_features: None = None  # of images and audio
 
 
 class PromptBody(Body):
@@ -113,7 +126,7 @@ class GenerationBody(PromptBody, SamplingFields):
     stream_interval: int = Field(1, ge=1)
     echo: bool = False
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None  # left out, it is as the server's flag says
 
     @model_validator(mode="after")
     def _check_stream_options(self) -> Self:
@@ -125,6 +138,8 @@ class GenerationBody(PromptBody, SamplingFields):
         given = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         if self.use_beam_search:  # which draws nothing, so n is free
             overrides["temperature"] = 1
+        if self.logprob_token_ids:  # which are reported in place of the likeliest
+            overrides["logprobs"] = 0
         return SamplingParams(**defaults | given | overrides, structured_outputs=self._form())
 
     def _form(self) -> StructuredOutputsParams | None:
@@ -169,7 +184,8 @@ class GenerationBody(PromptBody, SamplingFields):
 class CompletionBody(GenerationBody):
     prompt: Prompts
     suffix: str = ""
-    logprobs: int | None = None
+    logprobs: int | None = Field(None, ge=-1)
+    thinking_token_budget: Literal[-1] | None = None  # only a chat has reasoning
 
 
 class Conversation(Body):
@@ -191,7 +207,8 @@ class ChatBody(GenerationBody, Conversation):
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-    thinking_token_budget: int | None = Field(None, ge=0)
+    thinking_token_budget: StrictInt | None = Field(None, ge=-1)  # -1 is no limit
+    return_prompt_text: bool = False
 
     @property
     def names_one_tool(self) -> bool:

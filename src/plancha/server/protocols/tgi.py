@@ -1,15 +1,16 @@
 """Text Generation Inference's /generate, /generate_stream and /info."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from importlib import metadata
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
-from plancha.engine.params import MAX_LOGPROBS, MAX_STOP_STRINGS
+from plancha.engine.params import MAX_STOP_STRINGS
 from plancha.server.errors import Json, tgi_error
 from plancha.server.protocols.prompts import prepare
 from plancha.server.protocols.reply import Reply, bounded
+from plancha.server.protocols.reply_size import check_prompt_logprobs, within
 from plancha.server.protocols.schemas import Body, CompletionBody
 from plancha.server.service import Service
 from plancha.text.choice import Delta
@@ -42,7 +43,7 @@ class Parameters(BaseModel):
     stop: list[str] | None = None
     temperature: float | None = None
     top_k: int | None = None
-    top_n_tokens: int | None = None
+    top_n_tokens: NonNegativeInt | None = None
     top_p: float | None = None
     truncate: int | None = None
     # Only the values that ask for nothing are supported.
@@ -83,6 +84,10 @@ class GenerateReply(Reply):
         completion = CompletionBody.parse(fields)
         params = completion.sampling_params({"max_tokens": None})
         super().__init__(service, completion, prepare(service, completion, body.inputs, params))
+        self._room = check_prompt_logprobs(service, self.choices)
+
+    def deltas(self) -> AsyncGenerator[Delta, None]:
+        return super().deltas() if self.is_streamed else within(self._room, super().deltas())
 
     def whole(self, deltas: list[Delta]) -> Any:
         self._deltas = deltas
@@ -159,7 +164,7 @@ def info(service: Service) -> Json:
         "max_concurrent_requests": service.options.max_num_queued_reqs,
         "max_best_of": 1,
         "max_stop_sequences": MAX_STOP_STRINGS,
-        "max_top_n_tokens": MAX_LOGPROBS,
+        "max_top_n_tokens": service.generator.engine.max_logprobs,
         "max_input_tokens": min(context - 1, service.options.max_input_tokens or context),
         "max_total_tokens": context,
         "router": "plancha",

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize and /tokenizer_info."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from plancha.errors import RequestError
 from plancha.server.errors import Json
 from plancha.server.protocols.prompts import render
 from plancha.server.protocols.schemas import Body, Conversation
+from plancha.server.protocols.truncation import added_tokens
 from plancha.server.service import Service
 
 
@@ -44,4 +45,18 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     service.model_name(body.model)
     return {
         "prompt": generator.tokenizer.decode(generator.engine.checked_ids(body.tokens, "tokens"))
+    }
+
+
+def tokenizer_info(service: Service) -> Json:
+    """The tokenizer as it is served, in the words of a tokenizer_config.json."""
+    generator = service.generator
+    before, after = added_tokens(generator.tokenizer)
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # transformers' for any tokenizer.json
+        **generator.vocabulary.special_tokens,
+        "add_bos_token": bool(before),
+        "add_eos_token": bool(after),
+        "model_max_length": generator.engine.max_model_len,
+        "chat_template": generator.template.source,
     }

@@ -1,0 +1,72 @@
+"""Limits on the parts of a reply that cost far more to write out than to ask for."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from plancha.engine.options import EngineOptions
+from plancha.errors import RequestError
+from plancha.server.service import Service
+from plancha.text.choice import Choice, Delta
+
+# Each is about what a second of CPU and 200 MB can turn into JSON.
+MAX_REPLY_LOGPROBS = 250_000
+MAX_ECHO_BYTES = 8_000_000
+
+
+def check_echo(size: int) -> None:
+    """The bytes of the prompt's text, as often as the reply would have them."""
+    if size > MAX_ECHO_BYTES:
+        raise RequestError(
+            f"the reply would repeat {size} bytes of prompt, and the limit is {MAX_ECHO_BYTES}",
+            "echo",
+        )
+
+
+def check_prompt_logprobs(service: Service, choices: Sequence[Choice]) -> int:
+    """Returns how many logprobs the reply has room for, beside those of each choice's prompt."""
+    count = sum(
+        each.request.prompt_length * (each.params.prompt_logprobs + 1)
+        for each in choices
+        if each.params.prompt_logprobs is not None
+    )
+    if count > (limit := _limit(service)):
+        raise RequestError(
+            f"the reply would have {count} logprobs of prompts, and the limit is {limit}",
+            "prompt_logprobs",
+        )
+    return limit - count
+
+
+def check_output_logprobs(choices: Sequence[Choice], room: int) -> None:
+    """Refuse an unstreamed reply that is sure to outgrow its room. Most end early."""
+    params = choices[0].params
+    if params.reported_logprobs is None:
+        return
+    tokens = params.min_tokens * len(choices)
+    if params.ignore_eos:
+        tokens = sum(each.request.max_length - each.request.prompt_length for each in choices)
+    if tokens * max(1, params.reported_logprobs, len(params.logprob_token_ids or ())) > room:
+        raise _too_many(room)
+
+
+async def within(room: int, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerator[Delta, None]:
+    """The deltas of an unstreamed reply, or an error once their logprobs outgrow its room."""
+    count = 0
+    async with aclosing(deltas):
+        async for delta in deltas:
+            if (count := count + len(delta.logprobs or ())) > room:
+                raise _too_many(room)
+            yield delta
+
+
+def _limit(service: Service) -> int:
+    """Whoever raises --max-logprobs wants larger replies."""
+    usual = EngineOptions.max_logprobs
+    return MAX_REPLY_LOGPROBS * max(usual, service.generator.engine.max_logprobs) // usual
+
+
+def _too_many(room: int) -> RequestError:
+    return RequestError(
+        f"the output has more than {room} logprobs, which is the limit unless it is streamed",
+        "logprobs",
+    )
