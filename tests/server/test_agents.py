@@ -183,7 +183,7 @@ def test_a_call_that_is_cut_off_or_unwanted(stream):
             extra_body={"include_reasoning": False},
         )
         assert "<tool_call>" in plain.message.content and not plain.message.tool_calls
-        assert not hasattr(plain.message, "reasoning")
+        assert getattr(plain.message, "reasoning", None) is None
 
 
 class City(pydantic.BaseModel):

@@ -1,5 +1,6 @@
 """What a protocol must say: how deltas become one response, or a stream of events."""
 
+import json
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -10,13 +11,15 @@ from typing import Any, ClassVar
 
 from plancha.server.beam_search import beam_search
 from plancha.server.errors import Json, openai_error
-from plancha.server.protocols.schemas import GenerationBody, PromptBody
+from plancha.server.protocols.schemas import ChatBody, GenerationBody, PromptBody
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
 from plancha.text.outputs import Logprob
 
 # JSON has no infinities. This is OpenAI's figure for a token that is out of the question.
 LOWEST_LOGPROB = -9999.0
+# A call is held back until it is whole, and agents give up on a stream that has no events.
+_QUIET_TOKENS = 64
 
 
 class Reply(ABC):
@@ -46,6 +49,22 @@ class Reply(ABC):
         """The last event of a stream that has failed."""
         return openai_error(error)[1]
 
+    def handshake(self) -> Json | None:
+        """For the decode server. Pages are found by their tokens, so it needs only an address."""
+        tier = self.service.generator.engine.tier
+        if not (self.choices[0].request.is_handed_on and tier and tier.address):
+            return None
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_engine_id": str(tier.address),
+            "remote_request_id": self.id,
+            "remote_block_ids": [],
+            "remote_host": tier.address.host,
+            "remote_port": tier.address.port,
+            "tp_size": 1,
+        }
+
     async def _search(self, body: GenerationBody) -> AsyncGenerator[Delta, None]:
         for _, alike in groupby(self.choices, lambda choice: id(choice.request.prompt_scores)):
             search = beam_search(self.service, list(alike), body.cache_salt, body.length_penalty)
@@ -67,17 +86,23 @@ class Block:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    @property
+    def arguments(self) -> Json:
+        return dict(json.loads(self.text or "{}"))
+
 
 class BlockReply(Reply):
     """For APIs that give one choice as a list of blocks. Whole replies are built as streams are."""
 
     names_events = True
+    body: ChatBody
 
-    def __init__(self, service: Service, body: PromptBody, choices: Sequence[Choice]) -> None:
+    def __init__(self, service: Service, body: ChatBody, choices: Sequence[Choice]) -> None:
         super().__init__(service, body, choices)
         self.blocks: list[Block] = []
         self.last: Delta | None = None
         self.tokens = 0
+        self._quiet = 0
 
     def whole(self, deltas: list[Delta]) -> Json:
         for delta in deltas:
@@ -89,7 +114,11 @@ class BlockReply(Reply):
             yield from self.begin()
         self.last = delta
         self.tokens += delta.token is not None
-        for kind, text in delta.parts:
+        parts = [p for p in delta.parts if self.body.include_reasoning or p.kind != "reasoning"]
+        self._quiet = 0 if parts else self._quiet + 1
+        if self._quiet and self._quiet % _QUIET_TOKENS == 0:
+            yield self.ping()
+        for kind, text in parts:
             if kind == "call" or (
                 kind != "arguments" and (not self.blocks or self.blocks[-1].kind != kind)
             ):
@@ -98,7 +127,7 @@ class BlockReply(Reply):
                 yield from self.open(self.blocks[-1])
             if kind != "call":
                 self.blocks[-1].pieces.append(text)
-                yield self.grow(self.blocks[-1], text)
+                yield from self.grow(self.blocks[-1], text)
         if delta.finish_reason:
             yield from self._close()
             yield from self.end()
@@ -116,7 +145,10 @@ class BlockReply(Reply):
     def open(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def grow(self, block: Block, text: str) -> Json: ...
+    def grow(self, block: Block, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def ping(self) -> Json: ...
 
     @abstractmethod
     def close(self, block: Block) -> Iterable[Json]: ...
