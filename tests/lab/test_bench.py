@@ -83,7 +83,7 @@ def test_traces_as_people_save_them(tmp_path, encoding, as_list):
         {"from": "gpt", "value": "x" * 8},
     ]
     records = [
-        {"Prompt": "a", "output_len": 2},
+        {"Prompt": "a", "output_len": 2.0},
         {"body": ASKED},
         {"conversations": turns},
         {"conversations": []},
@@ -107,6 +107,7 @@ def test_traces_as_people_save_them(tmp_path, encoding, as_list):
         ('{"prompt": "a"}\n{"text": "b"}', "line 2 has no prompt"),
         ('[{"prompt": "a", "max_tokens": "9"}]', "item 1: the output's length"),
         ("[3]", "should have a JSON object"),
+        ('{"prompt": "a", "ignore_eos": "false"}', "line 1: ignore_eos must be true or false"),
     ],
 )
 def test_a_bad_trace_names_the_place(tmp_path, content, complaint):

@@ -13,6 +13,8 @@ from inspect_ai.model import ModelOutput
 from inspect_ai.scorer import match
 from inspect_ai.solver import solver
 
+from plancha import PlanchaError
+from plancha.lab.trust.readings import read_families
 from tests.support.chat_server import chatting, run
 
 # Every answer is 7. The best wins however it is read, and the other two trade places.
@@ -152,3 +154,9 @@ def test_a_folder_gets_a_census_with_our_own_runs_in_it():
     assert "2 of 3 tasks were analysed.\n1 stopped at source binding." in output
     winners = claims(examine("bare.jsonl", "wordy.jsonl")[2], "review")["winner"]
     assert list(winners) == ["bare.jsonl", "bare.jsonl = wordy.jsonl"]
+
+
+def test_an_axis_that_is_given_twice_is_not_dropped(tmp_path):
+    (path := tmp_path / "family").write_text("primary:\n repeats: {max: a}\n repeats: {min: b}")
+    with pytest.raises(PlanchaError, match="line 3 repeats 'repeats'"):
+        read_families(path)

@@ -49,6 +49,13 @@ def test_a_lone_column_keeps_its_commas(tmp_path, name, head):
         ("prompt,answer,grader\na,,exact\n", "needs an answer"),
         ("prompt,grader\na,bleu\n", "not 'bleu'"),
         ("prompt,max_tokens\na,0\n", "max_tokens must be"),
+        ("prompt,max_tokens\na,64.5\n", "line 2: max_tokens must be a whole number, not '64.5'"),
+        ("prompt,max_tokens\na,64.000\n", "line 2: max_tokens '64.000' could be 64 or 64000"),
+        ("prompt;answer\na;1,125\n", "line 2: .* could be 1.125 or 1125; write 1.1250 or 1125"),
+        ("prompt;answer\na;1.200\n", "line 2: the answer '1.200' could be 1.2 or 1200"),
+        ("prompt\tanswer\na\t0,5\nb\t1,125\n", "line 3: the answer '1,125' could be"),
+        ("prompt,answer\na,1.23457E+11\n", "line 2: .* rounded by a spreadsheet"),
+        ("prompt,answer,\na,0,125\n", "line 2: '0,125' runs into a column with no name"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, complaint):
@@ -72,6 +79,54 @@ def test_a_bad_file_is_explained(tmp_path, content, complaint):
 )
 def test_graders_tell_right_from_wrong(grader, answer, right, wrong):
     assert [GRADERS[grader](reply, answer) for reply in (right, wrong, "")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("content", "right", "wrong"),
+    [
+        ('prompt,answer\na,"0,125"', ["0.125", "It is 0,125.", ".125"], ["125"]),
+        ('prompt,answer\na,"1,200"', ["1200", r"\boxed{1{,}200}", "1.2e3"], ["1.2", "200"]),
+        ("prompt;answer\na;1.234,5", ["1234.5", "1,234.50", "1.234,5"], ["1.2345"]),
+        ("prompt;answer\na;1,1250", ["1.125", "1,125"], ["1125"]),
+        ("prompt;answer\na;3.142\nb;0.5", ["3.142"], ["3142"]),
+        ("prompt,answer\na,1 200", ["1200", "So 1 200.", "1\N{THIN SPACE}200"], ["200"]),
+        ('prompt,answer\na,"12,34,567"', ["1234567", "1'234'567"], ["567"]),
+        ("prompt,answer\na,-$5", ["It is -$5.", "-5"], ["$5"]),
+        ("prompt,answer\na,12.5%", ["It is 12.5 %", "12.5", "0.125"], ["0.125%", "125%"]),
+        ("prompt,answer\na,3", ["1,2,3", "version 1.2.3", "Done...3"], ["2,3", "3e2"]),
+        ("prompt,answer\na,1E-05", ["0.00001", r"1 \times 10^{-5}", "1 · 10⁻⁵"], ["-5", "5"]),
+        ('{"prompt": "a", "answer": 0.00001}', ["It is 0.00001", "1e-5"], ["0.0001"]),
+        ('{"prompt": "a", "answer": 1e21}', [str(10**21)], ["21"]),
+        ('{"prompt": "a", "answer": 9007199254740993.0}', [str(2**53 + 1)], [str(2**53)]),
+        (f"prompt,answer\na,{3**300}", [str(3**300)], [str(3**300 + 1), str(3**300)[-45:]]),
+    ],
+)
+def test_a_number_is_graded_by_its_value(tmp_path, content, right, wrong):
+    prompt = read(tmp_path, content)[0]
+    assert prompt.grader == "number"
+    assert [reply for reply in right + wrong if GRADERS["number"](reply, prompt.answer)] == right
+
+
+@pytest.mark.parametrize("length", ["1200.0", "1200,00", "1.2E+03", "1.200", "1,200", " 1 200"])
+def test_a_whole_number_of_tokens_may_be_written_in_any_way(tmp_path, length):
+    assert read(tmp_path, f"prompt;max_tokens\na;{length}")[0].max_tokens == 1200
+
+
+def test_what_pandas_writes_for_a_column_with_gaps_is_read(tmp_path):
+    content = (
+        '{"prompt": "a", "max_tokens": 64.0, "answer": NaN}\n{"prompt": "b", "max_tokens": NaN}'
+    )
+    assert read(tmp_path, content) == [Prompt("a", max_tokens=64), Prompt("b")]
+
+
+def test_leading_zeros_and_a_row_of_totals_are_remarked_on(tmp_path, caplog):
+    content = "prompt,answer,grader\na,007,\nprompt,answer,grader\nb,007,exact\nTotal,14,\n"
+    assert [(each.answer, each.grader) for each in read(tmp_path, content)] == [
+        ("007", "number"),
+        ("007", "exact"),
+    ]
+    assert "line 2: the answer '007' is graded as a number" in caplog.text
+    assert "line 5 is a row of totals" in caplog.text and "more like it" not in caplog.text
 
 
 def test_a_schema_fetches_nothing():

@@ -101,8 +101,8 @@ def _freeze(path: Path, logs: "Sequence[Evidence]") -> dict[str, str]:
         )
     listed = {
         os.path.normpath(line[66:]): line[:64].lower()
-        for line in read_file(path).splitlines()
-        if line.strip()
+        for line in map(str.strip, read_file(path).splitlines())
+        if line
     }
     if gone := [name for name in listed if not (path.parent / name).is_file()]:
         raise PlanchaError(f"{path} lists {gone[0]}, which is not there")

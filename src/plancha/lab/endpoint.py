@@ -3,7 +3,7 @@
 import io
 import ipaddress
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, cast
@@ -64,7 +64,7 @@ class Endpoint:
             if not api_key.isprintable():  # the library's own complaint would quote the key
                 raise PlanchaError("the API key has a line break or a control character in it")
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._connect: partial[urllib3.PoolManager] = partial(urllib3.PoolManager)
+        self._connect: Callable[[], urllib3.PoolManager] = urllib3.PoolManager
         if proxy := _proxy_for(parts):
             login = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
             address = proxy._replace(auth=None).url
@@ -120,7 +120,8 @@ class Endpoint:
                 redirect=False,  # so that keys and prompts go only to the server that was named
                 preload_content=False,
             )
-            response.auto_close = False  # or a text wrapper would fail at its end
+            # Or a text wrapper would fail at its end.
+            cast(urllib3.HTTPResponse, response).auto_close = False
             with closing(response):
                 if response.status != 200:
                     text = response.read(300).decode(errors="replace")
@@ -132,7 +133,7 @@ class Endpoint:
                     )
                 yield cast(BinaryIO, response)
         except (HTTPError, OSError, ValueError, RecursionError) as error:
-            cause = error
+            cause: BaseException = error
             while isinstance(cause, HTTPError) and cause.__cause__:
                 cause = cause.__cause__
             raise EndpointError(

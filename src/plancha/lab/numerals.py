@@ -22,7 +22,7 @@ def _form(mark: str, other: str) -> re.Pattern[str]:
     if other == ",":
         grouped += r"|\d\d?(?:,\d\d)+,\d{3}"  # as in India
     return re.compile(
-        rf"(?P<sign>[-+]?)(?=[{mark}]?\d)(?P<whole>\d*|(?!0|.*[eE])(?:{grouped}))"
+        rf"(?P<sign>[-+]?)(?=\.?\d)(?P<whole>\d*|(?!0|.*[eE])(?:{grouped}))"
         rf"(?:[{mark}](?P<fraction>\d+))?(?:[eE](?P<power>[-+]?\d{{1,3}}))?"
     )
 
@@ -43,9 +43,9 @@ def possible_values(text: str) -> Values:
     return values
 
 
-def possible_counts(text: str) -> Values:
+def possible_counts(cell: object) -> Values:
     """As a count has no fraction, `1.200` has one value. `1.000` still has two."""
-    values = possible_values(text).items()
+    values = possible_values(str(cell)).items()
     return {mark: each for mark, each in values if 0 <= each < 10**12 and each == int(each)}
 
 
@@ -76,10 +76,10 @@ def ambiguity(cell: str, values: Values) -> PlanchaError:
 
 
 def read_count(name: str, cell: object, shown: set[str]) -> int:
-    if not (values := possible_counts(text := str(cell))):
+    if not (values := possible_counts(cell)):
         raise PlanchaError(f"{name} must be a whole number, not {brief(cell)}")
     try:
         # 2,000 is how many write a count, while 150.000 is how programs print 150.
-        return int(settle(cell, values, shown, "." if "," in text else None))
+        return int(settle(cell, values, shown, "." if "," in str(cell) else None))
     except PlanchaError as error:
         raise PlanchaError(f"{name} {error}") from error

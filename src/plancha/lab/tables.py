@@ -24,6 +24,7 @@ Record = tuple[str, Json]
 MAX_FILE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 class SemicolonCell(str):
@@ -65,9 +66,7 @@ def warn_of_rows(remarks: Sequence[str]) -> None:
 
 def read_records(path: Path, known: Collection[str]) -> list[Record]:
     """Names are in lower case, with underscores. A table's header is the row with `known` ones."""
-    text = read_file(path)
-    if text.startswith("```"):  # as a chat model hands a file over
-        text = text[text.find("\n") :].rstrip().removesuffix("```")
+    text = read_unfenced(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[\[{\]])", text):
         return json_records(text, path)
     csv.field_size_limit(MAX_FILE_BYTES)
@@ -80,7 +79,7 @@ def read_records(path: Path, known: Collection[str]) -> list[Record]:
     for separator, (score, row) in headers.items():
         try:
             if score == most:
-                return list(_table(text, separator, row, path))
+                return _without_total(list(_table(text, separator, row, path)))
         except PlanchaError as error:
             faults.append(error)
     raise faults[0]
@@ -93,6 +92,12 @@ def read_file(path: Path, most: int = MAX_FILE_BYTES) -> str:
         return read_text(path)
     except OSError as error:
         raise PlanchaError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def read_unfenced(path: Path) -> str:
+    """Without the Markdown fence that a chat model puts around a file."""
+    text = read_file(path)
+    return text[text.find("\n") :].rstrip().removesuffix("```") if text.startswith("```") else text
 
 
 def json_records(text: str, path: Path) -> list[Record]:
@@ -152,6 +157,20 @@ def _table(text: str, separator: str, header: int, path: Path) -> Iterator[Recor
                 yield place, cells
     except csv.Error as error:
         raise PlanchaError(f"{path}, line {reader.line_num} is badly quoted: {error}") from error
+
+
+def _without_total(records: list[Record]) -> list[Record]:
+    match records:
+        case [_, *_, (place, cells)]:
+            label, *sums = cells.values() or [""]
+            if (
+                _TOTAL.fullmatch(label.strip())
+                and sums
+                and not re.search(r"[^\W\d]", "".join(sums))
+            ):
+                logger.warning("%s is a row of totals, and is left out", place)
+                return records[:-1]
+    return records
 
 
 def _split_number(names: list[str], row: list[str]) -> str | None:

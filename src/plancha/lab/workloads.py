@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from plancha.errors import PlanchaError, brief
-from plancha.lab.tables import Json, json_records, lowered, read_file, warn_of_rows
+from plancha.lab.tables import Json, json_records, lowered, read_unfenced, warn_of_rows
 
 _ROLES = {
     "human": "user",
@@ -72,7 +72,7 @@ WORKLOADS = {
 def read_trace(path: Path) -> list[Json]:
     """Request bodies from JSON Lines or a JSON list, in OpenAI's shapes or in ShareGPT's."""
     bodies = {
-        place: request_body(each, place) for place, each in json_records(read_file(path), path)
+        place: request_body(each, place) for place, each in json_records(read_unfenced(path), path)
     }
     if not any(bodies.values()):
         raise PlanchaError(f"{path} has no requests")

@@ -37,7 +37,7 @@ TIME_KEYS = {"timestamp": "", "timestamp_utc": "", "timestamp_(utc)": ""} | {
     for form in ("_{}", "{}", "_in_{}", "_({})", "({})", "_[{}]", "[{}]")
     if form.format(unit) != "s"
 }
-_WITH_UNIT = re.compile(rf"(.*?)\s?({'|'.join(_SECONDS)})?", re.DOTALL)
+_UNIT_LETTERS = "".join(set("".join(_SECONDS)))
 _NAME_THE_UNIT = "name the column timestamp_s, timestamp_ms, timestamp_us or timestamp_ns"
 # From 2001 to 2096, in seconds. No time in one unit falls there in another.
 _UNIX_TIMES = 10**9, 4 * 10**9
@@ -46,7 +46,10 @@ _SPREADSHEET_DAYS = range(43_831, 54_789)
 # Traffic that seems thinner than a request a minute is more likely timed in a smaller unit.
 _LONGEST_GAP = 60
 _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+(09|1\d)")
-_DAY_FORMS = "%Y/%m/%d %m/%d/%Y %d/%m/%Y %d.%m.%Y %m/%d/%y %d/%m/%y %d.%m.%y".split()  # noqa: SIM905
+_DAY_FORMS = [
+    *(form + year for form in ("%m/%d/", "%d/%m/", "%d.%m.", "%d-%b-") for year in ("%Y", "%y")),
+    *("%Y/%m/%d", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+]
 _CLOCK_FORMS = "%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S %p", "%I:%M:%S.%f %p", "%I:%M %p"
 
 
@@ -64,9 +67,10 @@ def span_of(records: Sequence[Record]) -> float | None:
 
 
 def _split(cell: object) -> tuple[str, str]:
-    parts = _WITH_UNIT.fullmatch(str(cell).strip().lower())
-    assert parts
-    return parts[1], parts[2] or ""
+    """The number and its unit, if it has one."""
+    text = str(cell).strip().lower()
+    number = text.rstrip(_UNIT_LETTERS)
+    return (number, unit) if (unit := text[len(number) :]) in _SECONDS else (text, "")
 
 
 def _span_of_numbers(cells: Sequence[Cell], stated: str, is_mooncake: bool) -> Decimal:
@@ -147,8 +151,8 @@ def _date(text: str, day_form: str) -> datetime | None:
             if text.isdecimal():  # which Python would take for a day
                 return None
             return datetime.fromisoformat(re.sub(r" ?(UTC|GMT|z)$", "Z", text))
-        day, _, clock = text.partition(" ")
-        return datetime.combine(_day(day.rstrip(","), day_form), _clock(clock.strip()))
+        day, clock = re.split(r",? (?=\d\d?:)", text)
+        return datetime.combine(_day(day, day_form), _clock(clock))
     return None
 
 

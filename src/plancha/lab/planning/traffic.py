@@ -54,8 +54,12 @@ def mean_rate(records: Sequence[Record]) -> float | None:
 
 def traced_jobs(records: Sequence[Record], generator: Generator, context: int) -> list[Job]:
     jobs, empty, cut = [], [], []
-    counts = zip(_counts(records, _PROMPT_KEYS), _counts(records, OUTPUT_KEYS), strict=True)
-    for (place, fields), (length, output) in zip(records, counts, strict=True):
+    keys = {*_PROMPT_KEYS, *OUTPUT_KEYS}
+    cells = (fields[key] for _, fields in records for key in keys & fields.keys())
+    shown = shown_marks(map(possible_counts, cells))
+    for place, fields in records:
+        with located(place):
+            length, output = (_count(fields, each, shown) for each in (_PROMPT_KEYS, OUTPUT_KEYS))
         job = _job(place, fields, length, output, generator, context)
         if not (job and job.prompt):
             empty.append(f"{place} asks nothing, and is left out")
@@ -101,6 +105,8 @@ def _job(
             for t in noise(_HASHED_TOKENS, each)
         ]
         return Job((prompt + noise(length - len(prompt), place))[:length], output)
+    if not fields.keys() & {"prompt", "messages", "conversations", "body"}:
+        raise PlanchaError(f"{place} has no prompt, and no prompt_tokens")
     lengths = dict.fromkeys(OUTPUT_KEYS, output if output is None else max(1, output))
     if not (body := request_body(fields | lengths, place)):
         return None
@@ -123,12 +129,5 @@ def _check_fit(place: str, length: int, context: int) -> None:
         raise PlanchaError(f"{place} has {length} tokens, and a replica's context is {context}")
 
 
-def _counts(records: Sequence[Record], keys: Sequence[str]) -> list[int | None]:
-    """Each record's, under the first of the keys that it has."""
-    names = [next((key for key in keys if key in fields), "") for _, fields in records]
-    cells = [name and fields[name] for name, (_, fields) in zip(names, records, strict=True)]
-    shown, counts = shown_marks(possible_counts(str(cell)) for cell in cells), []
-    for (place, _), name, cell in zip(records, names, cells, strict=True):
-        with located(place):
-            counts.append(read_count(name, cell, shown) if name else None)
-    return counts
+def _count(fields: Json, keys: Sequence[str], shown: set[str]) -> int | None:
+    return next((read_count(key, fields[key], shown) for key in keys if key in fields), None)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from plancha.errors import PlanchaError
+from plancha.errors import PlanchaError, first_line
 from plancha.files import write_atomically
 from plancha.lab.endpoint import Endpoint, Json
 from plancha.lab.tables import read_file
@@ -70,14 +70,14 @@ class Bank:
             if values["format"] == "plancha-bank" and values["version"] > FORMAT_VERSION:
                 raise PlanchaError(f"{path} is from a later release of Plancha")
             return TypeAdapter(cls).validate_python(values)
-        except (
-            ValidationError,
-            json.JSONDecodeError,
-            LookupError,
-            TypeError,
-            RecursionError,
-        ) as error:
-            raise PlanchaError(f"{path} is not a bank from `plancha critic build`") from error
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = f"{fault['loc']}: {fault['msg']}"
+        except (json.JSONDecodeError, RecursionError) as error:
+            cause = first_line(error)
+        except (LookupError, TypeError):
+            cause = "it needs a format, and a version that is a number"
+        raise PlanchaError(f"{path} is not a bank from `plancha critic build`: {cause}")
 
     def write(self, path: Path) -> None:
         head = {"format": "plancha-bank", "version": FORMAT_VERSION, "labels": "model-labelled"}

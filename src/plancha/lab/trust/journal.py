@@ -41,8 +41,10 @@ class Journal:
         )
         if not records or records[0][1].get("format") != kind:
             raise PlanchaError(f"{path} is not a {kind} file")
-        if records[0][1].get("version") != FORMAT_VERSION:
-            raise PlanchaError(f"{path} is from a later release of Plancha")
+        if (version := records[0][1].get("version")) != FORMAT_VERSION:
+            raise PlanchaError(
+                f"{path} is from a later release, or damaged: its version is {brief(version)}"
+            )
         for place, entry in records[1:]:
             if not isinstance(entry.get("id"), str):
                 raise PlanchaError(f"{place} has no id")

@@ -38,7 +38,7 @@ def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -
         raise PlanchaError(f"{path} has no prompts")
     answers = (str(fields.get("answer", "")) for _, fields in records)
     answer_marks = shown_marks(map(answer_values, answers))
-    length_marks = shown_marks(possible_counts(str(each.get("max_tokens"))) for _, each in records)
+    length_marks = shown_marks(possible_counts(each.get("max_tokens")) for _, each in records)
     prompts, padded = [], []
     for place, fields in records:
         text, cell = fields.get("prompt", fields.get("question")), fields.get("answer", "")

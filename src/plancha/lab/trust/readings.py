@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from plancha.errors import PlanchaError, brief
-from plancha.lab.tables import read_file
+from plancha.lab.tables import read_unfenced
 from plancha.lab.trust.evidence import Evidence, Observation
 from plancha.lab.trust.graders import GRADERS, words
 from plancha.lab.trust.number_answers import expected_number, has_answer, numbers
@@ -72,10 +72,21 @@ class Reading(NamedTuple):
         return ", ".join(changes) or "as reported"
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would keep only the last of an axis that is given twice."""
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats {brief(name)}; join them")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
 def read_families(path: Path) -> dict[str, Family]:
     try:
-        found: Any = yaml.safe_load(read_file(path))
-    except (yaml.YAMLError, RecursionError) as error:
+        found: Any = yaml.load(read_unfenced(path), _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise PlanchaError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     shape = f"{path} must map primary or review to axes, and each axis's choices to reasons"
     if not (isinstance(found, dict) and found and found.keys() <= USUAL_FAMILIES.keys()):
