@@ -199,6 +199,9 @@ def test_system_turns_add_and_remove_tools_and_may_lapse(model):
     history += [turn("assistant", "Soon."), ASKED, turn("system", removed)]
     assert send(model, *history, tools=[FIND]).stop_reason == "end_turn"
     assert "Hurry." not in model.prompt
+    again = turn("system", removed | {"type": "tool_addition"})
+    assert send(model, *history, again, tools=[FIND]).stop_reason == "tool_use"
+    assert model.prompt.count("High water.") == 1
 
 
 def test_a_built_in_tool_gets_its_schema(model):

@@ -305,6 +305,7 @@ def test_vllms_fields_reach_the_engine(model):
         ({"tools": TOOLS[-1:], "tool_choice": "required"}, "tool_choice"),
         ({"tool_choice": {"type": "function", "name": "tide"}}, "several namespaces"),
         ({"tool_choice": {"type": "custom", "name": "other"}}, "not in tools"),
+        ({"tools": [NOTE | {"name": f"n{n}"} for n in range(4097)]}, "more than 4096"),
         ({"tools": [TIDE, TIDE]}, "its own name"),
         ({"tools": [{"type": "fucntion", "name": "f"}]}, "fucntion"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),

@@ -21,6 +21,7 @@ class Toolbox:
         self.offered: dict[str, Json] = {}  # those that may be called
         self._defined: dict[str, Json] = {}
         self._listed: dict[str, Json] = {}
+        self._shown: dict[str, Json] = {}
 
     @property
     def listed(self) -> list[Json]:
@@ -33,24 +34,23 @@ class Toolbox:
         self._defined[name] = _chat_tool(name, function)
 
     def put_in_list(self, name: str) -> None:
-        self._listed[name] = self.offered[name] = self._defined[name]
+        self._listed[name] = self._shown[name] = self.offered[name] = self._defined[name]
 
     def load(self, name: str, function: Json | None = None) -> str:
         """Offer a tool from here on, perhaps with a new definition, and say so to the model."""
         if function is not None:
             self._defined[name] = _chat_tool(name, function)
         if (tool := self._defined.get(name)) is None:
-            return f"The tool {name} is no longer available."
-        is_known = self.offered.get(name) == tool
+            return self.remove(name)
         self.offered[name] = tool
-        if is_known:
+        if self._shown.get(name) == tool:
             return f"You can call {name}."
+        self._shown[name] = tool
         return f"You can now call this function: {as_text(tool)}"
 
     def remove(self, name: str) -> str:
         self.offered.pop(name, None)
-        self._defined.pop(name, None)
-        return self.load(name)
+        return f"The tool {name} is no longer available."
 
 
 def function(description: str, required: Json, optional: Json | None = None) -> Json:

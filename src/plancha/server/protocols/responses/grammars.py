@@ -5,10 +5,11 @@ import re
 
 MAX_PATTERN_CHARACTERS = 16 << 10
 
+# An unclosed string or regex is one token too, or each quote in it would start another scan.
 _TOKEN = re.compile(
     r"""[ \t\r]+ | (?://|\#).* | ->[ \t]*\w+
     | (?P<token>
-        "(?:[^"\\\n]|\\.)*"(?:\.\."[^"\\]"|i\b)? | /(?:[^/\\\n]|\\.)+/[is]*
+        "(?:[^"\\\n]|\\.)*"?(?:\.\."[^"\\]"|i\b)? | /(?:[^/\\\n]|\\.)+/?[is]*
         | \w+ | \{\d+(?:,\d*)?\} | \n(?:[ \t]*\|)? | .
     )""",
     re.VERBOSE,
@@ -74,9 +75,8 @@ def _expand(name: str, rules: dict[str, list[str]], done: dict[str, str]) -> str
 def _atom(token: str, rules: dict[str, list[str]], done: dict[str, str]) -> str:
     if token.startswith("{"):
         return token
-    if token.startswith("/"):
-        body, _, flags = token[1:].rpartition("/")
-        return f"(?{flags}:{body})"
+    if regex := re.fullmatch("/(.+)/([is]*)", token):
+        return f"(?{regex[2]}:{regex[1]})"
     if ends := re.fullmatch(r'"(.)"\.\."(.)"', token):
         return f"[{_escape(ends[1])}-{_escape(ends[2])}]"
     if token.startswith('"'):

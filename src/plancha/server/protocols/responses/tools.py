@@ -17,6 +17,10 @@ from plancha.server.protocols.toolbox import (
     warn_left_out,
     warn_once,
 )
+from plancha.text.tools import MAX_TOOLS, NAME
+
+MAX_DEFINED_TOOLS = 4096  # with those that are deferred
+MAX_ENFORCED_GRAMMARS = 16
 
 # OpenAI runs these itself, but for the last two, which work by images.
 _HOSTED = re.compile(
@@ -54,6 +58,7 @@ class Tools:
         self.by_function: dict[str, Tool] = {}
         self.patterns: dict[str, str] = {}  # that the input of custom tools must match
         self._functions: dict[tuple[str | None, str], str] = {}
+        self._grammars = 0
         self._can_search = any(t.get("type") == "tool_search" and not _is_hosted(t) for t in tools)
         for tool in tools:
             for name, definition, is_deferred in self._read(tool):
@@ -90,7 +95,9 @@ class Tools:
         match choice:
             case str():
                 return choice
-            case {"type": "allowed_tools", "mode": mode, "tools": [*tools]}:
+            case {"type": "allowed_tools", "mode": mode, "tools": [*tools]} if (
+                len(tools) <= MAX_TOOLS
+            ):
                 names = dict.fromkeys(name for tool in tools for name in self._named(tool))
                 if not names and mode == "auto":
                     return "none"
@@ -159,6 +166,10 @@ class Tools:
 
     def _register(self, tool: Tool) -> str:
         name, key = self.function_name(tool.name, tool.namespace), (tool.namespace, tool.name)
+        if not NAME.fullmatch(name):
+            raise RequestError(f"a tool cannot be named {brief(name)}", "tools")
+        if len(self.by_function) >= MAX_DEFINED_TOOLS:
+            raise RequestError(f"there are more than {MAX_DEFINED_TOOLS} tools", "tools")
         while key not in self._functions and name in self.by_function:
             name += "_"  # a__b, say, beside the b of the namespace a
         self._functions[key], self.by_function[name] = name, tool
@@ -172,7 +183,10 @@ class Tools:
                 rule = ""
             case {"type": "grammar", "syntax": "lark" | "regex" as syntax, "definition": str(text)}:
                 rule = f"The input must follow this {syntax} grammar:\n{text}"
-                if pattern := as_pattern(syntax, text):
+                self._grammars += 1
+                if self._grammars <= MAX_ENFORCED_GRAMMARS and (
+                    pattern := as_pattern(syntax, text)
+                ):
                     self.patterns[name] = pattern
                 else:
                     warn_not_enforced()
