@@ -31,6 +31,7 @@ from tests.support.texts import AWKWARD, PROSE
 pytestmark = pytest.mark.parallel
 
 RELEASE = "0.3.38"
+NOT_CONVERTED = ("gemma3_multimodal", "qwen3_moe_partly_dense")
 # What the converter does not record, so that no reader of its files could match.
 CHANGES = {
     "mistral": {"sliding_window": None},
@@ -58,16 +59,30 @@ def source(tmp_path_factory):
     return folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
 
 
-def convert(source, folder, path, kind="f32"):
-    command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", kind]
-    subprocess.run([*command, "--outfile", path], check=True)
+def convert(source, folder, path, kind="f32", options=()):
+    # The converter has the option to fuse experts, but lists their tensor for few architectures.
+    program = (
+        "import convert_hf_to_gguf as converter; gguf = converter.gguf; "
+        "gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP); "
+        "converter.main()"
+    )
+    command = [sys.executable, "-c", program, folder, "--outtype", kind, *options]
+    subprocess.run([*command, "--outfile", path], check=True, cwd=source)
     return path
 
 
 @pytest.mark.parametrize(
-    "name", sorted(ARCHITECTURES.keys() - {"gemma3_multimodal", "qwen3_moe_partly_dense"})
+    ("name", "options"),
+    [
+        *((name, []) for name in ARCHITECTURES if name not in NOT_CONVERTED),
+        ("llama", ["--fuse-qkv"]),
+        ("smollm3", ["--fuse-qkv"]),
+        ("gpt_oss", ["--fuse-qkv", "--fuse-gate-up-exps"]),
+    ],
 )
-def test_a_converted_architecture_matches_transformers(source, small_model, tmp_path, name):
+def test_a_converted_architecture_matches_transformers(
+    source, small_model, tmp_path, name, options
+):
     # The converter accepts only tokenizers that it knows.
     folder = write_architecture(
         tmp_path / "model", name, **{"vocab_size": 49152} | CHANGES.get(name, {})
@@ -77,7 +92,7 @@ def test_a_converted_architecture_matches_transformers(source, small_model, tmp_
     if name == "qwen2":  # transformers insists on Qwen's own
         qwen = build_tokenizer(read_gguf(source / "models/ggml-vocab-qwen2.gguf")[0])
         qwen.save(str(folder / "tokenizer.json"))
-    llm = LLM(convert(source, folder, tmp_path / "model.gguf"))
+    llm = LLM(convert(source, folder, tmp_path / "model.gguf", options=options))
     assert_matches_transformers(llm, load_transformers(folder), [random_tokens(330)])
 
 

@@ -170,6 +170,11 @@ def test_an_old_model_keeps_its_sampling_defaults_in_its_config(tiny_model, tmp_
     assert LLM(folder)._generator.defaults["temperature"] == 0.25
 
 
+def test_whole_numbers_may_have_a_point(tiny_model, tmp_path):
+    folder = edited_copy(tiny_model, tmp_path, hidden_size=96.0, eos_token_id=[1.0])
+    assert LLM(folder).generate("hi", SEEDED) == LLM(tiny_model).generate("hi", SEEDED)
+
+
 def test_a_tokenizer_needs_no_config(tiny_model, tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tiny_model / name, tmp_path)

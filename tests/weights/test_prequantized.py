@@ -85,7 +85,7 @@ def awq(weight):
     )
 
 
-def gptq(bits, group_size, desc_act, checkpoint_format="gptq"):
+def gptq(bits, group_size, desc_act, checkpoint_format="gptq", key="checkpoint_format"):
     # Zero points lie near the middle code, as real ones do.
     spread, middle = (0x11, 0x55555555) if bits == 4 else (1, 0x7D7D7D7D)
     middle += 0x01010101 * spread * (checkpoint_format == "gptq_v2")
@@ -106,7 +106,7 @@ def gptq(bits, group_size, desc_act, checkpoint_format="gptq"):
         offsets = nibbles_of(stored["qweight"].T, bits) - zeros[stored["g_idx"]].T
         return stored, offsets.float() * stored["scales"][stored["g_idx"]].T
 
-    config = {"bits": bits, "group_size": group_size, "checkpoint_format": checkpoint_format}
+    config = {"bits": bits, "group_size": group_size, key: checkpoint_format}
     return {"quant_method": "gptq"} | config, make
 
 
@@ -163,6 +163,7 @@ LAYOUTS = {
     ),
     "gptq": ("INT4_128", gptq(4, 128, desc_act=False)),
     "gptq by row": ("INT4_128", gptq(4, -1, desc_act=False, checkpoint_format="gptq_v2")),
+    "gptq with a format": ("INT4_128", gptq(4, 128, False, "gptq_v2", key="format")),
     "gptq reordered": ("INT4_32", gptq(4, 32, desc_act=True)),
     "gptq 8 bits": ("INT8_128", gptq(8, 128, desc_act=True)),
     "fp8 native": ("FP8", ({"quant_method": "fp8", "weight_block_size": [128, 128]}, block_fp8)),

@@ -64,14 +64,14 @@ def open_network(model: str, options: EngineOptions) -> tuple[Checkpoint, Model]
     checkpoint.config = with_overrides(checkpoint.config, options.hf_overrides or {})
     # An embedding model may have no head, and its logits go unused.
     generates = options.runner != "pooling"
-    model = build_model(
+    network = build_model(
         checkpoint, options.quantization, options.max_model_len, needs_head=generates
     )
     if generates:
         _warn_of_unused_defaults(checkpoint.generation_config())
     elif isinstance(checkpoint, FolderCheckpoint):
         checkpoint.find(POOLING_FILE)  # if it cannot be had, it is better known now
-    return checkpoint, model
+    return checkpoint, network
 
 
 def _warn_of_unused_defaults(sampling: Settings) -> None:

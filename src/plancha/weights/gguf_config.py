@@ -24,6 +24,8 @@ _CONFIG_KEYS = {
     "attention.rope_pattern": "no_rope_layers",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
+    "rope.global.freq_base": "rope_theta",  # Ollama's names for the last two
+    "rope.local.freq_base": "rope_local_base_freq",
 }
 _ROPE_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
@@ -52,6 +54,7 @@ _HARMLESS_KEYS = (
     "mm.",
     "rope.dimension_sections",
     "rope.scaling.finetuned",
+    "use_parallel_residual",  # Qwen1.5's files have it, to no effect
     "vision.",
     "vocab_size",
 )
@@ -60,7 +63,7 @@ _HARMLESS_KEYS = (
 _NEUTRAL_VALUES: dict[str, list[object]] = {
     "attention.causal": [True],
     "embedding_scale": [0, 1],
-    "expert_gating_func": [0, 1],  # softmax
+    "expert_gating_func": [0, 1, 3],  # softmax, before or after the choice
     "expert_group_count": [0, 1],
     "expert_group_used_count": [0, 1],
     "expert_weights_norm": [True],
@@ -69,7 +72,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "residual_scale": [0, 1],
     "rope.scaling.yarn_ext_factor": [-1, 1],
     "tensor_data_layout": ["reference", "Meta AI original pth"],
-    "use_parallel_residual": [False],
 }
 _GEMMA3_27B_LAYERS = 62
 _MAX_LAYERS = 4096

@@ -32,7 +32,7 @@ _RARE_FILES = ("additional_chat_templates/", "chat_template.json", "special_toke
 
 class HubFolder:
     def __init__(self, address: HubAddress) -> None:
-        self._repository, self._revision = address.repository, address.revision
+        self._repository, self._revision = address.repository, address.revision or None
         self._prefix = address.folder and f"{address.folder}/"
         self.name = f"{self._repository}/{address.folder}".rstrip("/")
         self._unlisted_because: ModelError | None = None
@@ -194,8 +194,9 @@ class HubFolder:
             case errors.GatedRepoError():
                 return ModelError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN")
             case errors.RevisionNotFoundError():
-                revision = self.__dict__.get("_commit", self._revision)
-                return ModelError(f"{name} has no revision {brief(revision)}")
+                if self._snapshot(self._revision):
+                    return ModelError(f"{name} has lost the cached commit: run hf download {name}")
+                return ModelError(f"{name} has no revision {brief(self._revision)}")
             case errors.RepositoryNotFoundError():
                 return ModelError(
                     f"{name} is not a file, a folder or a model on the Hub "

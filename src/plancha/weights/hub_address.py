@@ -49,7 +49,7 @@ class HubAddress:
 
         # A repository's page keeps in its query the GGUF file that was clicked on.
         path = PurePosixPath(parse_qs(query).get("show_file_info", [uri.path_in_repo])[0])
-        if ".." in path.parts or path.is_absolute():
+        if path.is_absolute() or ".." in PurePosixPath(uri.revision or "", path).parts:
             raise ModelError(f"{brief(text, 300)} leads out of its repository")
         if path.suffix.lower() == ".gguf":
             path, tag = path.parent, path.name

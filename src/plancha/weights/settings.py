@@ -97,12 +97,19 @@ class Settings:
 
 def parse_settings(origin: str, content: bytes) -> Settings:
     try:
-        values = json.loads(content)  # from bytes, it copes with a BOM and with UTF-16
+        # From bytes, it copes with a BOM and with UTF-16.
+        values = json.loads(content, parse_float=_plain_number)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{origin} is not valid JSON: {first_line(error)}") from error
     if not isinstance(values, dict):
         raise ModelError(f"{origin} must hold a JSON object")
     return Settings(origin, values)
+
+
+def _plain_number(text: str) -> float:
+    """Some tools write every number with a point, so 64.0 is a whole number."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
 
 
 def read_text(path: Path) -> str:
