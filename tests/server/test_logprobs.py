@@ -90,6 +90,7 @@ def test_a_reply_that_would_be_too_large_is_refused_before_any_work():
     generator = scripted_generator([50])
     long = "<turn>" * 12_000  # one token each
     said = [{"role": "assistant", "content": long}]
+    one_chunk = {"stream": True, "stream_interval": 10**6}
     with serving(generator) as url:
         for body in (
             {"prompt": "a" * 100, "prompt_logprobs": 20, "n": 128},
@@ -97,6 +98,7 @@ def test_a_reply_that_would_be_too_large_is_refused_before_any_work():
             {"messages": said, "prompt_logprobs": 0, "n": 32, "stream": True},
             {"prompt": "a", "logprobs": 20, "n": 128, "max_tokens": 100, "ignore_eos": True},
             {"prompt": "a", "logprobs": 20, "n": 128, "max_tokens": 100, "min_tokens": 100},
+            {"prompt": "a", "logprobs": 20, "max_tokens": 20_000} | one_chunk,
             {"prompt": long, "echo": True, "n": 128},
             {"prompt": "a" * 33_000, "n": 128},
             {"messages": said, "echo": True, "n": 128},
@@ -107,7 +109,7 @@ def test_a_reply_that_would_be_too_large_is_refused_before_any_work():
 
 
 def test_output_that_outgrows_the_limit_must_be_streamed(monkeypatch):
-    monkeypatch.setattr(reply_size, "MAX_REPLY_LOGPROBS", 10)
+    monkeypatch.setattr(reply_size, "MAX_REPLY_LOGPROBS", 20)
     with serving(scripted_generator([50])) as url:
         assert post(url, prompt="a", logprobs=0, max_tokens=10).is_success
         assert "unless it is streamed" in post(url, prompt="a", logprobs=0, max_tokens=11).text

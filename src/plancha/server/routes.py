@@ -57,6 +57,7 @@ _POSTS: Posts = {
     "/v1/completions": (CompletionBody, CompletionReply),
     "/v1/embeddings": (EmbeddingBody, EmbeddingReply),
     "/v1/responses": (responses.ResponsesBody, responses.ResponsesReply),
+    "/v1/responses/input_tokens": (responses.ResponsesBody, responses.count_tokens),
     "/v1/messages": (anthropic.MessagesBody, anthropic.MessagesReply),
     "/v1/messages/count_tokens": (anthropic.CountBody, anthropic.count_tokens),
     "/tokenize": (tokens.TokenizeBody, tokens.tokenize),

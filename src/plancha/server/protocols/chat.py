@@ -3,6 +3,7 @@
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
@@ -31,6 +32,7 @@ class ChatReply(OpenAiReply):
         scored = choices if body.stream else choices[:1]
         super().__init__(service, body, choices, scored)
         self._calls: Counter[Choice] = Counter()
+        self._bytes = cache(lambda token: tuple(service.generator.tokenizer.token_bytes(token)))
         last = normalise(body.messages[-1])
         # With no prompt for an answer, the model goes on in the last message's role.
         self._role = "assistant" if body.add_generation_prompt else last["role"]
@@ -125,5 +127,4 @@ class ChatReply(OpenAiReply):
         return sorted(scores.items(), key=lambda item: item[1].rank)[: choice.params.logprobs]
 
     def _entry(self, token: int, score: Logprob) -> Json:
-        raw = list(self.tokenizer.token_bytes(token))
-        return {"token": self.spell(token), "logprob": bounded(score), "bytes": raw}
+        return {"token": self.spell(token), "logprob": bounded(score), "bytes": self._bytes(token)}

@@ -53,7 +53,8 @@ class CompletionReply(OpenAiReply):
             self._openings |= dict.fromkeys(choices, _Opening(echo, prompt.shown or slice(None)))
             check_echo(repeated := repeated + params.n * len(echo.encode()))
         choices = list(self._openings)
-        super().__init__(service, body, choices, choices)
+        is_scored_twice = bool(overrides) and body.prompt_logprobs is not None
+        super().__init__(service, body, choices, choices * 2 if is_scored_twice else choices)
 
     def whole_fields(self, deltas: list[list[Delta]]) -> Json:
         choices = [self.chunk_choice(each, is_first=True) for each in deltas]

@@ -2,7 +2,11 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from functools import cache
+
+from fastapi import Response
+from pydantic_core import to_json
 
 from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
@@ -32,11 +36,10 @@ class OpenAiReply(Reply):
         choices: Sequence[Choice],
         scored: Sequence[Choice],
     ) -> None:
-        """`scored` are the choices that come with their prompt's logprobs, if any are asked for."""
+        """`scored` has a choice for each time that the reply would give a prompt's logprobs."""
         super().__init__(service, body, choices)
         self._room = check_prompt_logprobs(service, scored)
-        if not body.stream:
-            check_output_logprobs(choices, self._room)
+        check_output_logprobs(choices, self._room, body.stream_interval if body.stream else None)
         self.tokenizer = service.generator.tokenizer
         self.indices = {choice: index for index, choice in enumerate(choices)}
         self._one_for_each_prompt = choices[:: choices[0].params.n]
@@ -45,9 +48,11 @@ class OpenAiReply(Reply):
         if service.options.enable_force_include_usage:
             self._options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._is_counted = self._options.include_usage and self._options.continuous_usage_stats
-        self._spells_ids = body.return_tokens_as_token_ids
-        if self._spells_ids is None:
-            self._spells_ids = service.options.return_tokens_as_token_ids
+        if (spells_ids := body.return_tokens_as_token_ids) is None:
+            spells_ids = service.options.return_tokens_as_token_ids
+        self.spell: Callable[[int], str] = cache(
+            "token_id:{}".format if spells_ids else self.tokenizer.token_text
+        )
         self._unsent: dict[Choice, list[Delta]] = {}  # of the choices that have begun
         self._unfinished = len(choices)
         self._tokens = dict.fromkeys(choices, 0)
@@ -67,20 +72,26 @@ class OpenAiReply(Reply):
     def deltas(self) -> AsyncGenerator[Delta, None]:
         return super().deltas() if self.is_streamed else within(self._room, super().deltas())
 
-    def whole(self, deltas: list[Delta]) -> Json:
+    def whole(self, deltas: list[Delta]) -> Json | Response:
         by_choice: list[list[Delta]] = [[] for _ in self.indices]
         for delta in deltas:
             by_choice[self.indices[delta.choice]].append(delta)
             self._tokens[delta.choice] += delta.token is not None
-        usage = self._total_usage() | {"completion_tokens_details": None}
+        usage = self._total_usage()
+        usage["completion_tokens_details"] = None
         usage["prompt_tokens_details"] |= _ABSENT_FROM_DETAILS
         fields = {
             "usage": usage,
-            "kv_transfer_params": self._handshake(),
+            "kv_transfer_params": self.handshake(),
             "metrics": self.service.timings(self.choices),
         }
         envelope = self._envelope(self.whole_object)
-        return envelope | self.whole_fields(by_choice) | fields | _ABSENT_FROM_WHOLE
+        content = envelope | self.whole_fields(by_choice) | fields | _ABSENT_FROM_WHOLE
+        params = self.choices[0].params
+        if params.reported_logprobs is None and params.prompt_logprobs is None:
+            return content
+        # This is several times as fast with floats, and the GIL is held until it is done.
+        return Response(to_json(content), media_type="application/json")
 
     def events(self, delta: Delta) -> Iterator[Json]:
         choice = delta.choice
@@ -95,7 +106,7 @@ class OpenAiReply(Reply):
             return
         fields = {
             "choices": [self.chunk_choice(unsent, is_first=is_first)],
-            "kv_transfer_params": delta.finish_reason and self._handshake(),
+            "kv_transfer_params": delta.finish_reason and self.handshake(),
         }
         yield self._chunk(choice, fields)
         unsent.clear()
@@ -126,11 +137,6 @@ class OpenAiReply(Reply):
             fields["prompt_logprobs"] = [each and _position(each, count) for each in positions]
         return fields
 
-    def spell(self, token: int) -> str:
-        if self._spells_ids:
-            return f"token_id:{token}"
-        return self.tokenizer.token_text(token)
-
     def _envelope(self, kind: str) -> Json:
         return {
             "id": f"{self.id_prefix}-{self.id}",
@@ -144,22 +150,6 @@ class OpenAiReply(Reply):
         if self._is_counted:
             chunk["usage"] = _usage([choice], self._tokens[choice])
         return chunk
-
-    def _handshake(self) -> Json | None:
-        """For the decode server. Pages are found by their tokens, so it needs only an address."""
-        tier = self.service.generator.engine.tier
-        if not (self.body.kv_transfer_params.do_remote_decode and tier and tier.address):
-            return None
-        return {
-            "do_remote_prefill": True,
-            "do_remote_decode": False,
-            "remote_engine_id": str(tier.address),
-            "remote_request_id": self.id,
-            "remote_block_ids": [],
-            "remote_host": tier.address.host,
-            "remote_port": tier.address.port,
-            "tp_size": 1,
-        }
 
     def _total_usage(self) -> Json:
         return _usage(self._one_for_each_prompt, sum(self._tokens.values()))

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from plancha.engine.options import EngineOptions
+from plancha.engine.params import SamplingParams
 from plancha.errors import RequestError
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
@@ -11,6 +12,8 @@ from plancha.text.choice import Choice, Delta
 # Each is about what a second of CPU and 200 MB can turn into JSON.
 MAX_REPLY_LOGPROBS = 250_000
 MAX_ECHO_BYTES = 8_000_000
+# A token that has logprobs costs about as much as two of its alternatives.
+_OWN = 2
 
 
 def check_echo(size: int) -> None:
@@ -25,7 +28,7 @@ def check_echo(size: int) -> None:
 def check_prompt_logprobs(service: Service, choices: Sequence[Choice]) -> int:
     """Returns how many logprobs the reply has room for, beside those of each choice's prompt."""
     count = sum(
-        each.request.prompt_length * (each.params.prompt_logprobs + 1)
+        each.request.prompt_length * (each.params.prompt_logprobs + _OWN)
         for each in choices
         if each.params.prompt_logprobs is not None
     )
@@ -37,15 +40,13 @@ def check_prompt_logprobs(service: Service, choices: Sequence[Choice]) -> int:
     return limit - count
 
 
-def check_output_logprobs(choices: Sequence[Choice], room: int) -> None:
-    """Refuse an unstreamed reply that is sure to outgrow its room. Most end early."""
-    params = choices[0].params
-    if params.reported_logprobs is None:
-        return
-    tokens = params.min_tokens * len(choices)
-    if params.ignore_eos:
-        tokens = sum(each.request.max_length - each.request.prompt_length for each in choices)
-    if tokens * max(1, params.reported_logprobs, len(params.logprob_token_ids or ())) > room:
+def check_output_logprobs(choices: Sequence[Choice], room: int, interval: int | None) -> None:
+    """Refuse output that is sure to outgrow its room. A stream holds an interval's at a time."""
+    params, tokens = choices[0].params, 0
+    for choice in choices:
+        most = choice.request.max_length - choice.request.prompt_length
+        tokens += min(most, interval or (most if params.ignore_eos else params.min_tokens))
+    if tokens * _per_token(params) > room:
         raise _too_many(room)
 
 
@@ -54,9 +55,15 @@ async def within(room: int, deltas: AsyncGenerator[Delta, None]) -> AsyncGenerat
     count = 0
     async with aclosing(deltas):
         async for delta in deltas:
-            if (count := count + len(delta.logprobs or ())) > room:
+            if (count := count + _per_token(delta.choice.params)) > room:
                 raise _too_many(room)
             yield delta
+
+
+def _per_token(params: SamplingParams) -> int:
+    if params.reported_logprobs is None:
+        return 0
+    return _OWN + params.reported_logprobs + len(params.logprob_token_ids or ())
 
 
 def _limit(service: Service) -> int:
@@ -67,6 +74,7 @@ def _limit(service: Service) -> int:
 
 def _too_many(room: int) -> RequestError:
     return RequestError(
-        f"the output has more than {room} logprobs, which is the limit unless it is streamed",
+        f"the output has more than {room} logprobs, "
+        "which is the limit unless it is streamed in small chunks",
         "logprobs",
     )

@@ -30,7 +30,7 @@ def _rounded(vector: Floats, dtype: Dtype) -> NDArray[Any]:
     middles = (levels[above - 1] + levels[above]) / 2
     codes = np.where((sizes < middles) | (sizes == middles) & (above % 2 == 1), above - 1, above)
     bits = 8 if dtype.startswith("fp8") else 16
-    return (codes | np.signbit(vector) << bits - 1).astype(f"u{bits // 8}")
+    return np.asarray(codes | np.signbit(vector) << bits - 1, f"u{bits // 8}")
 
 
 @cache
