@@ -59,6 +59,10 @@ def parsed(line):
             "m --max-logprobs -1 --reasoning-effort-map.xhigh max --enable-per-request-metrics",
             {"max_logprobs": -1, "reasoning_effort_map": {"xhigh": "max"}},
         ),
+        (
+            "m --pooler-config.seq_pooling_type MEAN --pooler-config.use_activation false",
+            {"pooler_config": {"pooling_type": "MEAN", "normalize": False}},
+        ),
         ("m --task embed", {"runner": "pooling"}),
         (
             "--model-path m --context-length 4096 --mem-fraction-static 0.8 "

@@ -23,7 +23,8 @@ def adapter(text: str) -> tuple[str, str]:
 
 
 def pooler(text: str | dict[str, Any]) -> dict[str, Any]:
-    settings = json_object(text)
+    names = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}  # vLLM's newer ones
+    settings = {names.get(key, key): value for key, value in json_object(text).items()}
     allowed = {"pooling_type": ("LAST", "MEAN"), "normalize": (True, False)}
     if any(value not in allowed.get(key, ()) for key, value in settings.items()):
         raise ValueError("it takes a pooling_type of LAST or MEAN, and normalize")
