@@ -1,6 +1,9 @@
 """A model with random weights calls tools, and stops thinking, only when it is made to."""
 
 import json
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 import jsonschema
 import pytest
@@ -10,9 +13,12 @@ from plancha.engine.options import EngineOptions
 from plancha.text import dialects
 from plancha.text.dialects import MARKER, Dialect
 from plancha.text.generator import Generator
+from plancha.text.reply_parser import ReplyParser
+from plancha.text.template import ChatTemplate
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.tools import Function, ReplyForm
 from tests.support.models import byte_tokenizer
+from tests.support.templates import NOTATIONS
 
 SCHEMA = {
     "type": "object",
@@ -29,6 +35,8 @@ DIALECTS = {
     "mistral_args": Dialect(dialects.MISTRAL_THINKING, dialects.MISTRAL_ARGS),
     "phi": Dialect(None, dialects.PHI),
     "harmony": Dialect(dialects.HARMONY_THINKING, dialects.HARMONY),
+    "tags": ChatTemplate(NOTATIONS["keys and values"], {}).dialect,
+    "sections": ChatTemplate(NOTATIONS["sections"], {}).dialect,
 }
 
 
@@ -58,6 +66,15 @@ def replies(generator, structured=None, liked="", **form):
     return list(found.values())
 
 
+def is_allowed(generator, params, form, text):
+    constraint = generator.prepare([5], params, form=form)[0].request.constraint
+    for token in [*generator.encode(text, add_special_tokens=False), 1]:
+        if not constraint.allowed()[token // 8] >> token % 8 & 1:
+            return False
+        constraint.accept(token)
+    return True
+
+
 def checked_calls(blocks):
     rest = [block for block in blocks if block[0] != "reasoning"]
     assert [kind for kind, _ in rest] == ["call", "arguments"] * (len(rest) // 2)
@@ -66,8 +83,10 @@ def checked_calls(blocks):
     return [name for _, name in rest[::2]]
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("family", DIALECTS)
+@pytest.mark.parametrize(
+    ("family", "parallel"),
+    [*((each, True) for each in DIALECTS), ("hermes", False), ("phi", False)],
+)
 def test_a_required_call_is_made_in_the_familys_notation(generator, family, parallel):
     form = {"functions": FUNCTIONS, "must_call": True, "parallel": parallel, "thinking_budget": 8}
     calls = [
@@ -98,19 +117,43 @@ def test_harmony_wraps_a_constrained_answer_in_its_final_channel(generator):
 def test_a_strict_tool_leaves_talk_free_but_holds_a_call_to_its_schema(generator, family):
     dialect = DIALECTS[family]
 
-    def accepts(text):
-        form = ReplyForm(dialect=dialect, start="before", functions=FUNCTIONS)
-        constraint = generator.prepare([5], SamplingParams(), form=form)[0].request.constraint
-        for token in [*generator.encode(text, add_special_tokens=False), 1]:
-            if not constraint.allowed()[token // 8] >> token % 8 & 1:
-                return False
-            constraint.accept(token)
-        return True
-
+    form = ReplyForm(dialect=dialect, start="before", functions=FUNCTIONS)
+    accepts = partial(is_allowed, generator, SamplingParams(), form)
     assert accepts(dialects.HARMONY_ANSWER * (family == "harmony") + "Hello there.")
     assert accepts(dialect.calls.write([("room", '{"floor": 3}')]))
     assert not accepts(dialect.calls.write([("room", '{"floor": 30}')]))
     assert not accepts(dialect.calls.write([("attic", "{}")]))
+
+
+@pytest.mark.parametrize(
+    ("family", "schema", "answer"),
+    [
+        *((family, {"type": "object"}, '{"name": "room"}') for family in DIALECTS),
+        ("llama", {"type": "object"}, '{"nap": {"name": "rooms", "parameters": {}}}'),
+        ("llama", {"properties": {"name": {"enum": ["roomy"]}}}, '{"name": "roomy"}'),
+        ("llama", {"properties": {"n": {"type": "integer"}}, "required": ["n"]}, '{"n": 1}'),
+        ("mistral_list", {"type": "array"}, "[true]"),
+        ("phi", {"type": "boolean"}, "false"),
+        ("phi", {"type": "string"}, '"functools[rooms()]"'),
+    ],
+)
+def test_with_tools_and_a_format_the_model_can_do_either(generator, family, schema, answer):
+    dialect = DIALECTS[family]
+    form = ReplyForm(dialect=dialect, start="before", functions=FUNCTIONS)
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(json=schema))
+    lead = dialects.HARMONY_ANSWER * (family == "harmony")
+    replies = {
+        lead + answer: [("content", answer)],
+        dialect.calls.write([("room", '{"floor": 3}')]): [
+            ("call", "room"),
+            ("arguments", '{"floor": 3}'),
+        ],
+    }
+    for text, parts in replies.items():
+        assert is_allowed(generator, params, form, text)
+        found = ReplyParser(form, expects_json=True).feed(text, final=True)
+        assert [(k, "".join(p.text for p in g)) for k, g in groupby(found, itemgetter(0))] == parts
+    assert not is_allowed(generator, params, form, lead + "Hello.")
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(generator):

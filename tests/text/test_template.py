@@ -1,10 +1,17 @@
+import json
+import shutil
+from datetime import datetime
+
 import pytest
 import transformers
 
 from plancha import RequestError
+from plancha.engine.options import EngineOptions
+from plancha.text.generator import Generator
 from plancha.text.template import ChatTemplate
 from plancha.text.vocabulary import read_vocabulary
 from plancha.weights.checkpoint import open_checkpoint
+from tests.support.templates import NOTATIONS
 
 CONVERSATION = [
     {"role": "user", "content": "é {{ 1 }} <b>"},
@@ -90,3 +97,40 @@ def test_earlier_calls_and_reasoning_reach_a_template_that_shows_them():
 )
 def test_the_prompt_says_where_the_reply_starts(prompt, continued, start):
     assert ChatTemplate("</think>", {}).where_reply_starts(prompt, continued) == start
+
+
+DATED = '{{ strftime_now("%d %b %Y %H:%M") }} {{ messages[0].content }}'
+
+
+def test_the_date_can_be_fixed():
+    def render(template, **variables):
+        return template.render(CONVERSATION[1:], chat_template_kwargs=variables)
+
+    fixed = ChatTemplate(DATED, {}, date=datetime(2001, 2, 3))
+    assert render(fixed) == render(fixed.changed(DATED)) == "03 Feb 2001 00:00 Well"
+    assert render(fixed, chat_template_date="2004-05-06T07:08") == "06 May 2004 07:08 Well"
+    assert "2001" not in render(ChatTemplate(DATED, {}))
+    with pytest.raises(RequestError, match="chat_template_date"):
+        render(fixed, chat_template_date="soon")
+
+
+@pytest.mark.parametrize("place", ["files", "config"])
+def test_the_tool_use_template_is_used_when_there_are_tools(tiny_model, tmp_path, place):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    sources = {"default": "plain {{ messages[0].content }}", "tool_use": NOTATIONS["sections"]}
+    (folder / "chat_template.jinja").unlink()
+    if place == "files":
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(sources["tool_use"])
+        (folder / "chat_template.jinja").write_text(sources["default"])
+    else:
+        named = [{"name": name, "template": source} for name, source in sources.items()]
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    template = Generator.load(str(folder), EngineOptions()).template
+    reference = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    for tools, source in zip((None, TOOLS), sources.values(), strict=True):
+        assert template.render(CONVERSATION, tools=tools) == reference.apply_chat_template(
+            CONVERSATION, tools, chat_template=source, tokenize=False, add_generation_prompt=True
+        )
+    assert template.suited_to(TOOLS).dialect.calls.trigger == "<|calls|>"
+    assert template.changed("mine").suited_to(TOOLS).source == "mine"

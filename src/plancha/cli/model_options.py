@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def size(text: str | int) -> int:
     """A number as vLLM reads it: 1k is 1000 and 1K is 1024, and so on for m and g."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])|\d+", str(text))
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])|\d+(?:_\d+)*", str(text))
     if not match:
         raise ValueError(f"{text!r} is not a size such as 4096, 8k or 2G")
     if not match[2]:
@@ -120,6 +121,12 @@ _PARAMETERS = [
         "--speculative-config", type=json_object, metavar="JSON", help="How to guess tokens ahead."
     ),
     click.option("--chat-template", help="A Jinja template, or its file, in place of the model's."),
+    click.option(
+        "--chat-template-date",
+        type=click.DateTime(["%Y-%m-%d"]),
+        metavar="YYYY-MM-DD",
+        help="The date that the template sees. By default today's, so answers may change daily.",
+    ),
 ]
 
 
@@ -141,7 +148,10 @@ def with_parameters(
 
 
 def load_generator(
-    model: str, download_dir: str | None, chat_template: str | None = None, **options: Any
+    model: str,
+    download_dir: str | None,
+    chat_template: str | None = None,
+    **options: Any,
 ) -> "Generator":
     if download_dir:
         os.environ["HF_HUB_CACHE"] = download_dir  # read when the Hub's client is first imported
@@ -154,8 +164,10 @@ def load_generator(
             chat_template = read_text(user_path(chat_template))
         except OSError as error:
             raise ModelError(f"cannot read the chat template: {error}") from error
+    date = options.pop("chat_template_date", None)
     options.setdefault("backend", "cpu")
     generator = Generator.load(model, EngineOptions(**options))
     if chat_template:
         generator.use_template(chat_template)
+    generator.template = replace(generator.template, date=date)
     return generator

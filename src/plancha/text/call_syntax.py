@@ -1,173 +1,205 @@
-"""Reading tool calls in the notations that models use: JSON, tags, a name and JSON, or Python."""
+"""Finding tool calls in text, in the model's own notation and in those that models slip into."""
 
-import ast
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from plancha.text.scanner import Reading, Scanner, Sink
-from plancha.text.tools import NAME, Function
+from plancha.text import loose_json
+from plancha.text.call_patterns import SPACE, CallPatterns, any_of, call_patterns, some_of
+from plancha.text.dialects import COMMON_CLOSINGS, COMMON_STYLES, MARKER
+from plancha.text.loose_json import Cursor, Malformed
+from plancha.text.tagged_arguments import read_tagged
+from plancha.text.tool_schemas import Types
+from plancha.text.tools import Function, ReplyForm
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_CALL_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+_NAME_KEYS = ("name", "tool_name", "function")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id", "index")
+
+_FENCE = re.compile(rf"{SPACE}```[a-z_]*+")
+_JSON_START = re.compile(rf"""{SPACE}\{{{SPACE}["']?(?:{"|".join(_CALL_KEYS)})["']?{SPACE}:""")
+_UNMARKED_START = rf"(?:\[{SPACE})?{_JSON_START.pattern}|\[{SPACE}[\w.:/-]++(?:\(|\Z)"
+_END = re.compile(rf"{SPACE}\Z")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+class _Written(NamedTuple):
+    name: str
+    arguments: dict[str, Any] | None  # None if the model gave only a name
+    is_plain: bool = False  # ordinary JSON or Python, which an answer may also hold
 
 
 class CallReader:
-    """`begin` is offered each call's name, and may refuse it. `arguments` then gets its JSON."""
+    """`before` is the end of the text that came earlier, and is empty at the answer's start."""
 
-    def __init__(
-        self,
-        scanner: Scanner,
-        functions: Mapping[str, Function],
-        begin: Callable[[str], bool],
-        arguments: Sink,
-    ) -> None:
-        self._scanner = scanner
-        self._functions = functions
-        self._begin = begin
-        self._arguments = arguments
+    def __init__(self, form: ReplyForm, *, expects_json: bool) -> None:
+        self._functions = form.functions
+        self._expects_json = expects_json
+        self._style = style = form.dialect.calls
+        self._patterns = [call_patterns(each, style) for each in (style, *COMMON_STYLES)]
+        triggers = [style.trigger, *style.other_triggers]
+        # A model may leave out the trigger, and begin with the call's own tag.
+        tags = (re.match(r"\s*(<[^\s>=]+[>=]?)", each.style.head) for each in self._patterns)
+        marked = [*filter(None, triggers), *(tag[1] for tag in tags if tag)]
+        self.starts = (*marked, "```", "{", "[") if form.functions else ()
+        self._start = re.compile("|".join(map(re.escape, self.starts)))
+        self._likely_start = re.compile(
+            f"(?:{_FENCE.pattern}{SPACE})?(?:{'|'.join(map(re.escape, marked))}|{_UNMARKED_START})"
+        )
+        self._trigger = re.compile(f"{SPACE}(?:{any_of(triggers)})")
+        self._opening = some_of(style.opening)
+        self._tail = some_of("}", style.tail)
+        self._separator = some_of(",;", style.separator or "")
+        self._closing = some_of(";]", style.closing, *COMMON_CLOSINGS)
 
-    def read(self, *, may_start_with_name: bool = False) -> Reading[bool]:
-        """Read a call or a list of calls, and return whether all of it was understood."""
-        scanner = self._scanner
-        yield from scanner.spaces()
-        if (yield from scanner.take("<function=")):
-            return (yield from self._tagged())
-        if (yield from scanner.peek(*(f"[{name}(" for name in self._functions))):
-            return (yield from self._python())
-        if (yield from scanner.take("[")):
-            return (yield from self._list())
-        if (yield from scanner.peek("{")):
-            return (yield from self._json())
-        return may_start_with_name and (yield from self._name_then_json())
+    def may_start(self, text: str, before: str) -> bool:
+        """Judged by a few dozen characters."""
+        return bool(self._likely_start.match(text)) and not (self._expects_json and before)
 
-    def _list(self) -> Reading[bool]:
-        while (yield from self._json()):
-            if not (yield from self._sign(",")):
-                yield from self._sign("]")
-                return True
-        return False
+    def may_name_a_tool(self, text: str) -> bool:
+        """The name comes within a few lines, unless the arguments come first."""
+        return any(word in text for word in (*self._functions, *_ARGUMENT_KEYS))
 
-    def _json(self) -> Reading[bool]:
-        fields: dict[str, Any] = {}
-        has_begun, is_open = False, (yield from self._sign("{"))
-        while is_open:
-            key = yield from self._value()
-            if key not in _CALL_KEYS or not (yield from self._sign(":")):
-                return has_begun
-            yield from self._scanner.spaces()
-            is_streamable = key in _ARGUMENT_KEYS and "name" in fields and not has_begun
-            if is_streamable and (yield from self._scanner.peek("{")):
-                if not (has_begun := self._begin_if_named(fields["name"])):
-                    return False
-                yield from self._scanner.json_value(self._arguments)
-            else:
-                fields[key] = yield from self._value()
-            is_open = yield from self._sign(",")
-        is_closed = yield from self._sign("}")
-        if has_begun or not (is_closed and self._begin_if_named(fields.get("name"))):
-            return has_begun
-        value: object = next(filter(None, map(fields.get, _ARGUMENT_KEYS)), {})
-        self._arguments(value if isinstance(value, str) else _dump(value))
-        return True
+    def read(self, text: str, before: str, *, is_cut: bool) -> Iterator[Call | str]:
+        """The calls and the text around them. `is_cut` says that the model had not finished."""
+        cursor, done = Cursor(text, self._style.quote), 0
+        while found := self._start.search(text, cursor.at):
+            cursor.at = start = found.start()
+            earlier = (before + text[:start] if start < 32 else text[start - 32 : start]).rstrip()
+            if self.may_start(text[start : start + 64], earlier):
+                for begin, end, call in self._run(cursor, earlier, is_cut):
+                    yield from (text[done:begin], call)
+                    done = end
+            cursor.at = max(cursor.at, start + 1)
+        yield text[done:]
 
-    def _name_then_json(self) -> Reading[bool]:
-        label = yield from self._text_before("[ARGS]")
-        if label is None or not self._begin_if_named(label.partition("[CALL_ID]")[0].strip()):
-            return False
-        yield from self._scanner.spaces()
-        yield from self._scanner.json_value(self._arguments)
-        return True
-
-    def _tagged(self) -> Reading[bool]:
-        name = yield from self._text_before(">")
-        if not self._begin_if_named(name):
-            return False
-        function = self._functions.get(name or "")
-        lead = "{"
-        while (yield from self._sign("<parameter=")):
-            key, value = (
-                (yield from self._text_before(">")),
-                (yield from self._text_before("</parameter>")),
-            )
-            if key is None or value is None:
-                return True  # cut off, and so left unclosed
-            text = value.removeprefix("\n").removesuffix("\n")
-            self._arguments(f"{lead}{_dump(key)}: {_dump(_typed(text, function, key))}")
-            lead = ", "
-        if (yield from self._sign("</function>", "</tool_call>")):
-            self._arguments("{}" if lead == "{" else "}")
-        return True
-
-    def _python(self) -> Reading[bool]:
-        pieces: list[str] = []
-        yield from self._scanner.until(pieces.append)
+    def call(self, name: str, arguments: str, *, is_cut: bool) -> Call | None:
+        """For a notation that has already told the name from the arguments."""
         try:
-            calls = _python_calls("".join(pieces))
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = loose_json.parse(arguments) if arguments.strip() or is_cut else None
+            return _typed(self._functions[name], _object(value))
+        except Malformed:
+            return None
+
+    def _run(self, cursor: Cursor, before: str, is_cut: bool) -> list[tuple[int, int, Call]]:
+        """Calls that follow one another, each with the span that it takes, markup included."""
+        start, style = cursor.at, self._style
+        fences = 1 if cursor.match(_FENCE) else 0
+        is_marked = bool(cursor.match(self._trigger))
+        cursor.match(self._opening)
+        fences += bool(cursor.match(_FENCE))
+        cursor.take("[")
+        found: list[tuple[int, int, _Written]] = []
+        end = start
+        while written := self._written(cursor, cursor.at > end, is_cut):
+            if fences and cursor.take("```"):
+                fences -= 1
+            cursor.match(self._tail)
+            found.append((end, cursor.at, written))
+            end = cursor.at
+            cursor.match(self._separator)
+            fences += bool(cursor.at > end and cursor.match(_FENCE))
+        if not found:
+            return []
+        reached, cursor.at = cursor.at, end
+        cursor.match(self._closing)
+        if fences and cursor.take("```"):
+            cursor.match(self._closing)
+        found[-1] = (found[-1][0], cursor.at, found[-1][2])
+        is_held = cursor.text.startswith(style.trigger, start) if style.trigger else not before
+        is_meant = is_marked or self._is_meant(found[0][2], cursor, before)
+        cursor.at = max(cursor.at, reached)
+        if not is_meant or (self._expects_json and not is_held):
+            return []
+        # The grammar holds only calls that begin as it would have them.
+        named = ((span, self._functions.get(each.name), each) for *span, each in found)
+        return [
+            (span[0], span[1], _typed(function, each.arguments or {}))
+            for span, function, each in named
+            if function and (is_held or not function.strict)
+        ]
+
+    def _is_meant(self, first: _Written, cursor: Cursor, before: str) -> bool:
+        """Whether a run with no trigger is more than an example, or a part of some JSON."""
+        if not first.is_plain or cursor.text[cursor.at - 1] == ">":
+            return True
+        if not self._style.trigger and not (before or self._expects_json):
+            return True
+        if first.arguments is None or before.endswith('":'):
             return False
-        if not all(name in self._functions for name, _ in calls):
-            return False
-        for name, arguments in calls:
-            self._begin(name)
-            self._arguments(arguments)
-        return True
+        return not self._style.trigger or bool(not before and _END.match(cursor.text, cursor.at))
 
-    def _begin_if_named(self, name: object) -> bool:
-        return isinstance(name, str) and bool(NAME.fullmatch(name)) and self._begin(name)
+    def _written(self, cursor: Cursor, is_led: bool, is_cut: bool) -> _Written | None:
+        """If there is none, the cursor is left as far on as any notation made sense."""
+        start = reached = cursor.at
+        for patterns in (None, *self._patterns):
+            cursor.at = start
+            try:
+                if patterns is None:
+                    return _json_call(cursor)
+                if is_led or not patterns.starts_with_name:
+                    return self._named_call(cursor, patterns, is_cut)
+            except Malformed:
+                reached = max(reached, cursor.at)
+        cursor.at = reached
+        return None
 
-    def _sign(self, *signs: str) -> Reading[bool]:
-        yield from self._scanner.spaces()
-        return bool((yield from self._scanner.take(*signs)))
-
-    def _value(self) -> Reading[Any]:
-        pieces: list[str] = []
-        yield from self._scanner.spaces()
-        yield from self._scanner.json_value(pieces.append)
-        return _parsed("".join(pieces))
-
-    def _text_before(self, marker: str) -> Reading[str | None]:
-        pieces: list[str] = []
-        return "".join(pieces) if (yield from self._scanner.until(pieces.append, marker)) else None
-
-
-def _dump(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _parsed(text: str) -> Any:
-    """What the text stands for as JSON, or else the text."""
-    try:
-        return json.loads(text, parse_constant=str)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _typed(text: str, function: Function | None, key: str) -> Any:
-    """Tags do not quote strings, so only the schema can tell "1" from 1."""
-    properties = function.parameters.get("properties") if function else None
-    match properties.get(key) if isinstance(properties, Mapping) else None:
-        case {"type": "string"}:
-            return text
-        case {"type": [*kinds]} if "string" in kinds and text != "null":
-            return text
-        case {"anyOf": [*options]} if {"type": "string"} in options and text != "null":
-            return text
-    return _parsed({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    def _named_call(self, cursor: Cursor, patterns: CallPatterns, is_cut: bool) -> _Written:
+        style, head = patterns.style, patterns.head.match(cursor.text, cursor.at)
+        if not head or (patterns.starts_with_name and head[1] not in self._functions):
+            raise Malformed
+        cursor.at = head.end()
+        has_ended = not is_cut and _END.match(cursor.text, cursor.at)
+        if style.tags and (
+            patterns.key.match(cursor.text, cursor.at)
+            or patterns.call_end.match(cursor.text, cursor.at)
+        ):
+            function = self._functions.get(head[1])
+            declared = function.parameters.get("properties") if function else None
+            arguments: Any = read_tagged(
+                cursor, patterns, declared if isinstance(declared, dict) else (), is_cut=is_cut
+            )
+        elif has_ended and not style.head.endswith("NAME"):
+            arguments = {}
+        elif cursor.take("{"):
+            arguments = cursor.members("}", ":")
+            if style.tail.startswith("}") and cursor.take(","):
+                raise Malformed  # some of the arguments may be outside their object
+        elif style.head.endswith("("):
+            return _Written(head[1], cursor.members(")", "="), is_plain=True)
+        else:
+            raise Malformed
+        cursor.match(patterns.tail)
+        return _Written(head[1], arguments, is_plain=not MARKER.search(style.head))
 
 
-class _JsonNames(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant(json.loads(node.id))
+def _json_call(cursor: Cursor) -> _Written:
+    if not _JSON_START.match(cursor.text, cursor.at):
+        raise Malformed
+    fields = cursor.value()
+    if isinstance(fields.get("function"), dict):  # as in OpenAI's replies
+        fields |= fields.pop("function")
+    name = next((fields[key] for key in _NAME_KEYS if key in fields), None)
+    if not isinstance(name, str) or fields.keys() - _CALL_KEYS:
+        raise Malformed
+    given = [_object(fields[key]) for key in _ARGUMENT_KEYS if key in fields]
+    return _Written(name, max(given, key=len, default=None), is_plain=True)
 
 
-def _python_calls(text: str) -> list[tuple[str, str]]:
-    """Only literals are evaluated."""
-    listed = ast.parse(text.strip(), mode="eval").body
-    calls = []
-    for call in listed.elts if isinstance(listed, ast.List) else [listed]:
-        if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
-            raise ValueError("not a call with named arguments")
-        values = {k.arg: ast.literal_eval(_JsonNames().visit(k.value)) for k in call.keywords}
-        calls.append((ast.unparse(call.func), _dump(values)))
-    return calls
+def _object(arguments: object) -> dict[str, Any]:
+    if isinstance(arguments, str) and arguments:
+        arguments = loose_json.parse(arguments)
+    if isinstance(arguments, dict):
+        return arguments
+    if arguments:
+        raise Malformed
+    return {}
+
+
+def _typed(function: Function, arguments: dict[str, Any]) -> Call:
+    typed = Types(function.parameters).conform_members(arguments, [function.parameters])
+    return Call(function.name, loose_json.write(typed))

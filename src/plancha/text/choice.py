@@ -9,6 +9,7 @@ from plancha.engine.request import Event, FinishReason, Request
 from plancha.errors import PlanchaError, RequestError
 from plancha.text.detokenizer import Detokenizer
 from plancha.text.outputs import Logprob, Logprobs
+from plancha.text.reasoning_span import ReasoningSpan
 from plancha.text.reply_parser import Part, ReplyParser
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.tools import ReplyForm
@@ -54,13 +55,24 @@ class Choice:
         self.generated = 0  # the request may have run on past a stop string
         self.failure: str | None = None
         self._tokenizer = tokenizer
-        self._parser = (
-            ReplyParser(form) if form and (form.functions or form.dialect.thinking) else None
-        )
-        markers = form.dialect.markers(with_calls=bool(form.functions)) if form else ()
-        self._markers = {tokenizer.token_id(marker) for marker in markers}
+        self._parser = None
+        if form and (form.functions or form.dialect.thinking):
+            wanted = self.params.structured_outputs
+            expects_json = bool(wanted and (wanted.json_object or wanted.json is not None))
+            self._parser = ReplyParser(form, expects_json=expects_json)
+        self._markup = form.dialect.markup(with_calls=bool(form.functions)) if form else ""
+        stops = self.params.stop_strings
+        span = None
+        if stops and form and (thinking := form.dialect.thinking) and form.start != "answer":
+            span = ReasoningSpan(
+                thinking,
+                is_open=form.start == "thinking",
+                ends_before_closing=thinking.closing in stops,
+            )
         self._detokenizer = Detokenizer(
-            self.params.stop_strings, include_stop=self.params.include_stop_str_in_output
+            stops,
+            include_stop=self.params.include_stop_str_in_output,
+            exempt=span.divide if span else None,
         )
 
     @property
@@ -87,10 +99,12 @@ class Choice:
         self.generated += drawn is not None
         offset = self._detokenizer.length
         text = self._detokenizer.feed(
-            self._visible_bytes(token, is_stop=finish_reason == "stop"),
+            self._bytes(token, is_stop=finish_reason == "stop"),
             final=finish_reason is not None,
             may_stop=self.generated > params.min_tokens,
+            is_hidden=token is not None and self._is_hidden(token),
         )
+        is_cut = finish_reason != "stop" or bool(self._detokenizer.stopped_by)
         stop_reason: int | str | None = self._detokenizer.stopped_by
         if stop_reason:
             finish_reason = "stop"
@@ -98,7 +112,7 @@ class Choice:
             stop_reason = token
         logprobs = self._logprobs(drawn) if drawn and params.reported_logprobs is not None else None
         if self._parser:
-            parts = self._parser.feed(text, final=finish_reason is not None)
+            parts = self._parser.feed(text, final=finish_reason is not None, is_cut=is_cut)
         else:
             parts = [Part("content", text)] if text else []
         return Delta(self, text, token, offset, logprobs, finish_reason, stop_reason, parts)
@@ -107,16 +121,18 @@ class Choice:
         self.failure = reason
         return Delta(self, "", None, self._detokenizer.length, None, "error", None)
 
-    def _visible_bytes(self, token: int | None, *, is_stop: bool) -> bytes:
+    def _bytes(self, token: int | None, *, is_stop: bool) -> bytes:
         params = self.params
         if token is None or not params.detokenize:
             return b""
         if is_stop and not params.include_stop_str_in_output:
             return b""
-        is_special = token in self._tokenizer.special_ids
-        if params.skip_special_tokens and is_special and token not in self._markers:
-            return b""
         return self._tokenizer.token_bytes(token)
+
+    def _is_hidden(self, token: int) -> bool:
+        if not (self.params.skip_special_tokens and token in self._tokenizer.special_ids):
+            return False
+        return self._tokenizer.token_text(token) not in self._markup
 
     def _logprobs(self, drawn: Drawn) -> Logprobs:
         ranked = [(drawn.rank, (drawn.token, drawn.logprob)), *enumerate(drawn.top, start=1)]

@@ -1,10 +1,14 @@
 """How each family of models marks its reasoning and its tool calls."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from plancha.errors import ModelError, brief
+
+# What vocabularies may have as one special token.
+MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+# In a style, these stand for a function's name, a parameter's, and an id or the like.
+PLACEHOLDER = re.compile(r"(NAME|KEY|WORD)")
 
 
 @dataclass(frozen=True)
@@ -14,11 +18,19 @@ class Thinking:
 
 
 @dataclass(frozen=True)
+class Tags:
+    """What comes before and after each argument, in a notation that does not use JSON."""
+
+    head: str
+    tail: str
+
+
+@dataclass(frozen=True)
 class CallStyle:
     """Calls are written as trigger, opening, call, separator, call, ..., closing.
 
-    A call is head, arguments, tail, with its name for NAME. With no trigger, calls are the whole
-    reply. This is the form that Plancha writes and enforces; the parser reads looser ones too.
+    A call is head, arguments, tail. With no trigger, calls are the whole reply. With arguments in
+    JSON, this is the form that Plancha writes and enforces; the parser reads looser ones too.
     """
 
     trigger: str
@@ -28,10 +40,20 @@ class CallStyle:
     separator: str | None = None  # None if a reply can have only one call
     closing: str = ""
     other_triggers: tuple[str, ...] = ()
+    tags: Tags | None = None
+    quote: str = ""  # if strings are not marked as in JSON
 
     def write(self, calls: list[tuple[str, str]]) -> str:
-        written = (self.head.replace("NAME", name) + text + self.tail for name, text in calls)
-        return self.trigger + self.opening + (self.separator or "\n").join(written) + self.closing
+        head = self.head.replace("WORD", "0")
+        written = (head.replace("NAME", name) + text + self.tail for name, text in calls)
+        separator = "\n" if self.separator is None else self.separator
+        return self.trigger + self.opening + separator.join(written) + self.closing
+
+    @property
+    def markup(self) -> str:
+        tags = [self.tags.head, self.tags.tail] if self.tags else []
+        around = [self.trigger, self.opening, self.separator or "", self.closing]
+        return "".join([*around, self.head, self.tail, self.quote, *self.other_triggers, *tags])
 
 
 THINK_TAGS = Thinking("<think>", "</think>")
@@ -40,7 +62,12 @@ HARMONY_THINKING = Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>a
 HARMONY_ANSWER = "<|channel|>final<|message|>"
 
 HERMES = CallStyle(
-    "<tool_call>", '\n{"name": "NAME", "arguments": ', "}\n</tool_call>", separator="\n<tool_call>"
+    "<tool_call>",
+    '\n{"name": "NAME", "arguments": ',
+    "}\n</tool_call>",
+    separator="\n<tool_call>",
+    # Granite 3 and LFM2 write these, though their templates have no place for calls.
+    other_triggers=("<|tool_call|>", "<|tool_call_start|>"),
 )
 LLAMA = CallStyle("", '{"name": "NAME", "parameters": ', other_triggers=("<|python_tag|>",))
 MISTRAL_LIST = CallStyle("[TOOL_CALLS]", opening="[", separator=", ", closing="]")
@@ -49,6 +76,18 @@ PHI = CallStyle(
     "functools", opening="[", separator=", ", closing="]", other_triggers=("<|tool_call|>",)
 )
 HARMONY = CallStyle("<|channel|>commentary to=functions.", "NAME <|constrain|>json<|message|>", "")
+
+# Models write these whatever their templates say, so they are read beside every style.
+COMMON_STYLES = (
+    CallStyle(
+        "", "<function=NAME>", "</function>", tags=Tags("<parameter=KEY>\n", "\n</parameter>")
+    ),
+    CallStyle("", "NAME[ARGS]", ""),
+    CallStyle("", "NAME[CALL_ID]WORD[ARGS]", ""),
+    CallStyle("", "NAME(", ")"),
+    CallStyle("", "NAME", ""),
+)
+COMMON_CLOSINGS = ("</tool_call>", "<|/tool_call|>", "<|tool_call_end|>")
 
 # By the names that vLLM and SGLang give them.
 CALL_PARSERS = {
@@ -64,10 +103,6 @@ REASONING_PARSERS = {
     "mistral": MISTRAL_THINKING,
     "none": None,
 }
-
-# What vocabularies may have as one special token.
-MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
-_CALL_ENDINGS = "</tool_call><|/tool_call|>[CALL_ID][ARGS]"
 
 
 @dataclass(frozen=True)
@@ -104,11 +139,10 @@ class Dialect:
             raise ModelError("gpt-oss's tool-call and reasoning parsers work only together")
         return cls(thinking, style)
 
-    def markers(self, *, with_calls: bool) -> Iterator[str]:
-        if self.thinking:
-            yield from MARKER.findall(self.thinking.opening + self.thinking.closing)
+    def markup(self, *, with_calls: bool) -> str:
+        """All that the parser looks for. Special tokens that are part of it must reach it."""
+        markup = self.thinking.opening + self.thinking.closing if self.thinking else ""
         if with_calls or self.calls is HARMONY:
-            style = self.calls
-            yield from MARKER.findall(
-                "".join([style.trigger, style.head, _CALL_ENDINGS, *style.other_triggers])
-            )
+            markup += "".join(style.markup for style in (self.calls, *COMMON_STYLES))
+            markup += "".join(COMMON_CLOSINGS)
+        return markup

@@ -1,6 +1,7 @@
 """A grammar for a whole reply: free reasoning, and then an answer or tool calls."""
 
 import json
+import re
 from collections.abc import Callable
 
 from plancha.text.dialects import HARMONY, HARMONY_ANSWER, MARKER
@@ -45,17 +46,26 @@ class ReplyGrammar:
 
     def _calls(self) -> str:
         style = self._form.dialect.calls
-        before, _, after = map(self._literal, style.head.partition("NAME"))
-        # The quote or marker after a name is kept apart from it, as one name may start another.
         named = (
-            f"{json.dumps(name)} {after} @arguments_{index}"
+            f"{self._head(name)} @arguments_{index}"
             for index, name in enumerate(self._form.functions)
         )
-        self._rules.append(f"call: {before} ({' | '.join(named)}) {self._literal(style.tail)}")
+        self._rules.append(f"call: ({' | '.join(named)}) {self._literal(style.tail)}")
         more = ""
-        if self._form.parallel and style.separator:
+        if self._form.parallel and style.separator is not None:
             more = f"({self._literal(style.separator)} call)*"
         return f"{self._literal(style.opening)} call {more} {self._literal(style.closing)}"
+
+    def _head(self, name: str) -> str:
+        style = self._form.dialect.calls
+        if not style.trigger:
+            # The longest word that fits is taken, so an answer in JSON is only possible beside a
+            # call if both are cut into the same words.
+            words = re.findall(r'"[^"]*"|[:,] |.', style.head.replace("NAME", name))
+            return " ".join(map(json.dumps, words))
+        # The quote or marker after a name is kept apart from it, as one name may start another.
+        around = map(self._literal, style.head.replace("WORD", "0").split("NAME"))
+        return f" {json.dumps(name)} ".join(around)
 
     def _text_through(self, marker: str) -> str:
         first = next(filter(None, MARKER.split(marker)))

@@ -4,16 +4,19 @@ import re
 from functools import partial
 from typing import Literal, NamedTuple
 
-from plancha.text.call_syntax import CallReader
+from plancha.text.call_syntax import Call, CallReader
 from plancha.text.dialects import HARMONY, Thinking
 from plancha.text.scanner import Reading, Scanner
 from plancha.text.tools import ReplyForm
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
+# How far past a marker to look, first for the start of a call and then for a tool's name.
+_GLANCE, _LOOK = 40, 256
+
 
 class Part(NamedTuple):
-    """A `call` has a function's name, and the `arguments` after it join to that call's JSON."""
+    """A `call` has a function's name, and the `arguments` after it have that call's JSON."""
 
     kind: Kind
     text: str
@@ -22,44 +25,39 @@ class Part(NamedTuple):
 class ReplyParser:
     """The parts join to the same reply however the text was cut.
 
-    White space next to a marker is dropped. What only begins like a call stays as content.
+    Text is held back from where a call seems to begin, as only its end can show that it is whole
+    and valid. What turns out to be no call stays as text. White space next to a marker is dropped.
     """
 
-    def __init__(self, form: ReplyForm) -> None:
+    def __init__(self, form: ReplyForm, *, expects_json: bool = False) -> None:
         self.calls = 0
         self._form = form
         self._scanner = Scanner()
         self._parts: list[Part] = []
-        self._held = ""  # white space, until it is known whether a marker follows
+        self._held: list[str] = []  # white space, until it is known whether a marker follows
+        self._said = ""  # the end of the reasoning or the content so far
         self._is_trimming = False
-        self._has_content = False
-        self._is_bare = False
-        self._is_dropping = False
-        self._reader = CallReader(self._scanner, form.functions, self._begin_call, self._arguments)
+        self._is_cut = False
+        self._reader = CallReader(form, expects_json=expects_json)
         self._reading = self._read_channels() if form.dialect.calls is HARMONY else self._read()
 
-    def feed(self, text: str, *, final: bool = False) -> list[Part]:
-        self._scanner.text += text
-        self._scanner.has_ended = final
-        next(self._reading, None)
+    def feed(self, text: str, *, final: bool = False, is_cut: bool = False) -> list[Part]:
+        """`is_cut` says that the text ends only because a limit or a stop string ended it."""
+        self._is_cut = is_cut
+        # Each step of the scanner copies what is left of its text, so that is kept short.
+        for start in range(0, len(text) or 1, _LOOK):
+            self._scanner.text += text[start : start + _LOOK]
+            self._scanner.has_ended = final and start + _LOOK >= len(text)
+            next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 
     def _read(self) -> Reading[None]:
-        form, scanner, style = self._form, self._scanner, self._form.dialect.calls
-        if form.dialect.thinking and form.start != "answer":
-            yield from self._read_reasoning(form.dialect.thinking)
-        triggers = filter(None, [style.trigger, *style.other_triggers]) if form.functions else []
-        markers = list(triggers)
-        if form.functions and not style.trigger:
-            # With no marker, only the name of a tool tells a call from an answer in JSON.
-            self._is_bare = True
-            yield from self._read_calls("")
-            self._is_bare = False
-        while trigger := (yield from scanner.until(partial(self._say, "content"), *markers)):
-            yield from self._read_calls(trigger)
+        if self._form.dialect.thinking and self._form.start != "answer":
+            yield from self._read_reasoning(self._form.dialect.thinking)
+        yield from self._read_text("content")
         if not self.calls:
-            self._emit("content", self._held)
+            self._emit("content", "".join(self._held))
 
     def _read_reasoning(self, thinking: Thinking) -> Reading[None]:
         lead = yield from self._scanner.spaces()
@@ -67,69 +65,87 @@ class ReplyParser:
             self._say("content", lead)
             return
         self._is_trimming = True
-        yield from self._scanner.until(partial(self._say, "reasoning"), thinking.closing)
-        self._held, self._is_trimming = "", True
+        yield from self._read_text("reasoning", thinking.closing)
+        self._held, self._said, self._is_trimming = [], "", True
 
-    def _read_calls(self, trigger: str) -> Reading[None]:
-        scanner = self._scanner
-        scanner.record = [trigger]
-        while (yield from self._reader.read(may_start_with_name=trigger == "[TOOL_CALLS]")):
-            scanner.record = []
-            yield from scanner.spaces()
-            if not (yield from scanner.take("</tool_call>", "<|/tool_call|>", ";")) and not (
-                yield from scanner.peek("{")
-            ):
-                break
-            is_ended = scanner.record[-1].startswith("<")
-            scanner.record = []
-            if is_ended:
-                break
-        unused, scanner.record = "".join(scanner.record), None
-        self._say("content", unused)
+    def _read_text(self, kind: Kind, *closing: str) -> Reading[None]:
+        scanner, say = self._scanner, partial(self._say, kind)
+        while found := (yield from scanner.before(say, *closing, *self._reader.starts)):
+            if found in closing:
+                scanner.advance(len(found))
+                return
+            if (yield from self._is_at_call()):
+                pieces: list[str] = []
+                is_closed = yield from scanner.until(pieces.append, *closing)
+                # A call within reasoning is only a thought, unless the model ended its turn there.
+                if is_closed or (closing and self._is_cut):
+                    say("".join(pieces))
+                else:
+                    self._sort(kind, "".join(pieces))
+                return
+            say(scanner.advance(1))
+
+    def _is_at_call(self) -> Reading[bool]:
+        if not self._reader.may_start((yield from self._scanner.ahead(_GLANCE)), self._said):
+            return False
+        return self._reader.may_name_a_tool((yield from self._scanner.ahead(_LOOK)))
+
+    def _sort(self, kind: Kind, text: str) -> None:
+        for piece in self._reader.read(text, self._said, is_cut=self._is_cut):
+            if isinstance(piece, str):
+                self._say(kind, piece)
+            else:
+                self._call(piece)
+                self._held, self._is_trimming = [], kind == "reasoning" or not self._said
+                if kind == "reasoning":
+                    kind, self._said = "content", ""
 
     def _read_channels(self) -> Reading[None]:
         """gpt-oss writes a run of messages, each with a header that says what it is."""
-        scanner, header = self._scanner, ["<|channel|>final"]
-        if self._form.start != "answer":
-            header = []
-            yield from scanner.until(header.append, "<|message|>")
-            if "<|" not in "".join(header):  # no header at all
-                self._emit("content", "".join(header))
-        while header:
-            recipient = re.search(r"to=(?:functions\.)?([\w.:/-]+)", "".join(header))
-            if recipient and self._form.functions and self._begin_call(recipient[1]):
-                yield from scanner.until(self._arguments, "<|end|>", "<|call|>")
+        header = "<|channel|>final" if self._form.start == "answer" else None
+        while (header := header or (yield from self._read_header())) is not None:
+            kind: Kind = "reasoning" if "<|channel|>analysis" in header else "content"
+            if recipient := re.search(r"to=(?:functions\.)?([\w.:/-]+)", header):
+                yield from self._read_channel_call(kind, recipient)
             else:
-                kind: Kind = "reasoning" if "<|channel|>analysis" in "".join(header) else "content"
-                yield from scanner.until(partial(self._emit, kind), "<|end|>", "<|return|>")
-            header = []
-            if not (yield from scanner.until(header.append, "<|message|>")):
-                return
+                yield from self._scanner.until(partial(self._emit, kind), "<|end|>", "<|return|>")
+            header = None
 
-    def _begin_call(self, name: str) -> bool:
-        if self._is_bare and name not in self._form.functions:
-            return False
-        self._is_dropping = self.calls > 0 and not self._form.parallel
-        if not self._is_dropping:
+    def _read_header(self) -> Reading[str | None]:
+        pieces: list[str] = []
+        has_message = yield from self._scanner.until(pieces.append, "<|message|>")
+        header = "".join(pieces)
+        if not has_message and "<|" not in header:  # no header at all
+            self._emit("content", header)
+        return header if has_message else None
+
+    def _read_channel_call(self, kind: Kind, recipient: re.Match[str]) -> Reading[None]:
+        pieces: list[str] = []
+        call = None
+        # The arguments may quote a marker.
+        while marker := (yield from self._scanner.until(pieces.append, "<|end|>", "<|call|>")):
+            if (yield from self._scanner.ahead(2)) in ("", "<|"):
+                break
+            pieces.append(marker)
+        text = "".join(pieces)
+        if recipient[1] in self._form.functions:
+            call = self._reader.call(recipient[1], text, is_cut=self._is_cut and not marker)
+        if call:
+            self._call(call)
+        else:
+            self._emit(kind, f"{recipient[0]} {text}")
+
+    def _call(self, call: Call) -> None:
+        if self._form.parallel or not self.calls:
             self.calls += 1
-            self._emit("call", name)
-        self._held, self._is_trimming = "", not self._has_content
-        self._arguments("")
-        return True
-
-    def _arguments(self, text: str) -> None:
-        if self._scanner.record is not None:
-            self._scanner.record.clear()  # all so far was a call, and will not become content
-        if not self._is_dropping:
-            self._emit("arguments", text)
+            self._parts += [Part("call", call.name), Part("arguments", call.arguments)]
 
     def _say(self, kind: Kind, text: str) -> None:
         text = text.lstrip() if self._is_trimming else text
         if words := text.rstrip():
-            self._emit(kind, self._held + words)
-            self._held, self._is_trimming = "", False
-            self._has_content |= kind == "content"
-        self._held += text[len(words) :]
+            self._emit(kind, said := "".join([*self._held, words]))
+            self._held, self._said, self._is_trimming = [], (self._said + said)[-2:], False
+        self._held.append(text[len(words) :])
 
     def _emit(self, kind: Kind, text: str) -> None:
         if text:

@@ -13,70 +13,51 @@ class Scanner:
     def __init__(self) -> None:
         self.text = ""  # that has arrived and is not yet read
         self.has_ended = False
-        self.record: list[str] | None = None  # if a list, it gains all that is read
 
-    def peek(self, *options: str) -> Reading[str | None]:
-        """Which of the options comes next, if any. None may be the start of another."""
-        while not (found := next(filter(self.text.startswith, options), None)):
-            if self.has_ended or not any(option.startswith(self.text) for option in options):
-                return None
+    def ahead(self, count: int) -> Reading[str]:
+        """The next characters, which stay unread. There are fewer only at the end."""
+        while len(self.text) < count and not self.has_ended:
             yield
-        return found
+        return self.text[:count]
 
-    def take(self, *options: str) -> Reading[str | None]:
-        if found := (yield from self.peek(*options)):
-            self._advance(len(found))
-        return found
+    def take(self, marker: str) -> Reading[bool]:
+        """Read the marker, if it comes next."""
+        while not self.text.startswith(marker):
+            if self.has_ended or not marker.startswith(self.text):
+                return False
+            yield
+        self.advance(len(marker))
+        return True
 
     def spaces(self) -> Reading[str]:
         pieces = []
         while True:
-            pieces.append(self._advance(len(self.text) - len(self.text.lstrip())))
+            pieces.append(self.advance(len(self.text) - len(self.text.lstrip())))
             if self.text or self.has_ended:
                 return "".join(pieces)
             yield
 
-    def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
+    def before(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Pass on the text before the first marker, and return that marker, or None at the end."""
         while True:
-            if places := [(at, each) for each in markers if (at := self.text.find(each)) >= 0]:
-                at, marker = min(places)
-                sink(self._advance(at))
-                self._advance(len(marker))
+            safe = len(self.text)
+            if not self.has_ended:
+                safe = min((undecided(self.text, each) for each in markers), default=safe)
+            places = [(at, each) for each in markers if 0 <= (at := self.text.find(each)) < safe]
+            at, marker = min(places, key=lambda p: (p[0], -len(p[1])), default=(safe, None))
+            sink(self.advance(at))
+            if marker or self.has_ended:
                 return marker
-            if self.has_ended:
-                sink(self._advance(len(self.text)))
-                return None
-            safe = min((undecided(self.text, each) for each in markers), default=len(self.text))
-            sink(self._advance(safe))
             yield
 
-    def json_value(self, sink: Sink) -> Reading[None]:
-        """Pass on one JSON value. One that is malformed ends at the next tag."""
-        depth, in_string, is_escaped = 0, False, False
-        while True:
-            for at, character in enumerate(self.text):
-                if in_string:
-                    in_string = is_escaped or character != '"'
-                    is_escaped = not is_escaped and character == "\\"
-                elif character == "<" or (not depth and character in ",]}"):
-                    sink(self._advance(at))
-                    return
-                else:
-                    in_string = character == '"'
-                    depth += (character in "[{") - (character in "]}")
-                if not (depth or in_string) and character in '"]}':
-                    sink(self._advance(at + 1))
-                    return
-            sink(self._advance(len(self.text)))
-            if self.has_ended:
-                return
-            yield
+    def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
+        """As `before`, and read the marker too."""
+        marker = yield from self.before(sink, *markers)
+        self.advance(len(marker or ""))
+        return marker
 
-    def _advance(self, count: int) -> str:
+    def advance(self, count: int) -> str:
         read, self.text = self.text[:count], self.text[count:]
-        if self.record is not None:
-            self.record.append(read)
         return read
 
 

@@ -1,52 +1,79 @@
 """Rendering a conversation with a model's Jinja template, as transformers does."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from plancha.errors import RequestError, first_line
-from plancha.text import messages as shapes
-from plancha.text.dialects import HARMONY_THINKING, Dialect
-from plancha.text.messages import Message, Normal
+from plancha.cooperation import checkpoint
+from plancha.errors import RequestError, brief, first_line
+from plancha.text import probing, repairs
+from plancha.text.call_learning import learn_style
+from plancha.text.dialects import HARMONY, HARMONY_THINKING, CallStyle, Dialect
+from plancha.text.jinja import compile_template
+from plancha.text.messages import Message, complete_tool, normalise
+from plancha.text.repairs import Conversation, Repair
 
+Tools = Sequence[Mapping[str, Any]]
+
+DATE_VARIABLE = "chat_template_date"
 # Follows the final message's text, to show where the template's closing tokens begin.
 _CONTINUE_HERE = "\ue000continue\ue001"
+# No probe can foresee every schema and value. These are added in turn until the template works.
+_LAST_RESORTS: tuple[set[Repair], ...] = (
+    set(),
+    {repairs.break_markers},
+    {repairs.plain_schemas},
+    {repairs.describe_tools, repairs.give_variables},
+    {*probing.AS_TEXT, repairs.merge_user_turns, repairs.merge_assistant_turns},
+)
 
 
+@dataclass(frozen=True, eq=False)
 class ChatTemplate:
-    def __init__(
-        self,
-        source: str | None,
-        special_tokens: Mapping[str, str],
-        dialect: Dialect | None = None,
-        *,
-        tool_source: str | None = None,
-    ) -> None:
-        self.source = source
-        self.dialect = dialect or Dialect.choose(source or "")
-        self._special_tokens = special_tokens
-        self._tool_source = tool_source
+    source: str | None
+    special_tokens: Mapping[str, str]
+    tool_source: str | None = None  # for conversations that offer tools
+    call_parser: str | None = None
+    reasoning_parser: str | None = None
+    date: datetime | None = None  # in place of the clock
+    _needs: dict[bool, set[Repair] | None] = field(default_factory=dict, init=False, repr=False)
 
     def changed(
         self, source: str | None, calls: str | None = None, reasoning: str | None = None
     ) -> "ChatTemplate":
         """With another source, or with named parsers."""
-        tool_source, source = None if source else self._tool_source, source or self.source
-        dialect = Dialect.choose(source or "", calls, reasoning)
-        return ChatTemplate(source, self._special_tokens, dialect, tool_source=tool_source)
+        template = replace(self, source=source, tool_source=None) if source else self
+        template = replace(template, call_parser=calls, reasoning_parser=reasoning)
+        _ = template._guess  # a wrong name is refused now, not at the first request
+        return template
 
-    def suited_to(self, tools: object) -> "ChatTemplate":
-        """The model's `tool_use` template, if there are tools and it has one."""
-        return self.changed(self._tool_source) if tools and self._tool_source else self
+    def suited_to(self, tools: Tools | None) -> "ChatTemplate":
+        """The model's `tool_use` template if it has one, and there are tools or it has no other."""
+        return self._for_tools if self.tool_source and (tools or not self.source) else self
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        guess = self._guess
+        if self.call_parser or guess.calls is HARMONY:
+            return guess
+        needed = self._repairs(True)
+        if needed is None or repairs.spell_out_calls in needed:
+            return guess
+
+        def write(messages: Sequence[Message], is_prompt: bool) -> str:
+            variables = {"add_generation_prompt": is_prompt}
+            return self._trial(
+                messages, probing.TOOLS, needed - {repairs.one_call_a_turn}, variables
+            )
+
+        end_token = self.special_tokens.get("eos_token", "")
+        return replace(guess, calls=learn_style(write, guess, end_token))
 
     def render(
         self,
@@ -54,7 +81,7 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         if not messages:
@@ -64,23 +91,11 @@ class ChatTemplate:
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
             )
-        tools = list(map(shapes.complete_tool, tools or ()))
-        conversation = self._adapt(list(map(shapes.normalise, messages)), tools)
+        variables = {**(chat_template_kwargs or {}), "add_generation_prompt": add_generation_prompt}
         if continue_final_message:
-            conversation[-1]["content"] += _CONTINUE_HERE
-        variables = {
-            **self._special_tokens,
-            **(chat_template_kwargs or {}),
-            "messages": conversation,
-            "tools": tools or None,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        try:
-            text = self._template.render(variables)
-        except RequestError:
-            raise
-        except Exception as error:  # a template can raise whatever Python can
-            raise _failure(error) from error
+            last = normalise(messages[-1])
+            messages = [*messages[:-1], last | {"content": last["content"] + _CONTINUE_HERE}]
+        text = self.suited_to(tools)._in_full(messages, tools or (), variables)
         if not continue_final_message:
             return text
         if _CONTINUE_HERE not in text:
@@ -91,9 +106,9 @@ class ChatTemplate:
         self, prompt: str, continued: Message | None
     ) -> Literal["before", "thinking", "answer"]:
         """Whether a rendered prompt leaves off before the model's reasoning, in it, or after."""
-        if not (thinking := self.dialect.thinking):
+        if not (thinking := self._guess.thinking):
             return "answer"
-        if continued is not None and (text := shapes.normalise(continued)["content"]):
+        if continued is not None and (text := normalise(continued)["content"]):
             is_open = text.rfind(thinking.opening) > text.rfind(thinking.closing)
             return "thinking" if is_open else "answer"
         if thinking is HARMONY_THINKING:  # its closing also ends the user's turn
@@ -103,33 +118,97 @@ class ChatTemplate:
         return "answer" if prompt.rstrip().endswith(thinking.closing) else "before"
 
     def check_uses(self, variable: str) -> None:
-        if variable not in self._variables:
+        tree = self._template.environment.parse(self.source or "")
+        if not any(node.name == variable for node in tree.find_all(nodes.Name)):
             raise RequestError(f"this model's chat template has no place for {variable}", variable)
 
-    def _adapt(
-        self, conversation: list[Normal], tools: Sequence[Mapping[str, Any]]
-    ) -> list[Normal]:
-        source, style = self.source or "", self.dialect.calls
-        if "developer" not in source:
-            for message in conversation:
-                if message["role"] == "developer":
-                    message["role"] = "system"
-        if tools and "tools" not in self._variables:
-            shapes.describe_tools(conversation, tools, style)
-        if "tool_calls" not in source:
-            shapes.spell_out_calls(conversation, style)
-        if style.trigger == "[TOOL_CALLS]":
-            shapes.shorten_call_ids(conversation)
-        has_tool_role = re.search(r"""["']tool["']""", source)
-        return conversation if has_tool_role else shapes.results_as_user(conversation)
+    def _in_full(self, messages: Sequence[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        needed = self._repairs(bool(tools))
+        if needed is None:  # it may need the request's variables
+            needed = self._probe(bool(tools), variables)
+        errors = []
+        for more in _LAST_RESORTS:
+            needed = (needed or set()) | more
+            try:
+                return self._fill(messages, tools, needed, variables, self.dialect.calls)
+            except RequestError:
+                raise
+            except Exception as error:  # a template can raise whatever Python can
+                errors.append(error)
+        if self._repairs(bool(tools)) is None:
+            # It may read fields of content parts that only its own clients know of.
+            with contextlib.suppress(Exception):
+                return self._run(messages, tools, variables)
+        raise _failure(errors[0]) from errors[0]
+
+    def _repairs(self, has_tools: bool) -> set[Repair] | None:
+        if has_tools not in self._needs:
+            self._needs[has_tools] = self._probe(has_tools, {})
+        return self._needs[has_tools]
+
+    def _probe(self, has_tools: bool, variables: Mapping[str, Any]) -> set[Repair] | None:
+        tools, variables = probing.TOOLS * has_tools, {**variables, "add_generation_prompt": True}
+        needed = probing.needed_repairs(
+            lambda messages, tried: self._trial(messages, tools, tried, variables),
+            has_tools=has_tools,
+        )
+        if needed is None and has_tools and (plain := self._probe(False, variables)) is not None:
+            return plain | {repairs.describe_tools}  # it refuses tools
+        return needed
+
+    def _trial(
+        self, messages: Sequence[Message], tools: Tools, tried: Set[Repair], variables: Message
+    ) -> str:
+        with contextlib.suppress(Exception):
+            return self._fill(messages, tools, tried, variables, self._guess.calls)
+        checkpoint()  # work that was called off must not be remembered as the template's fault
+        return ""
+
+    def _fill(
+        self,
+        messages: Sequence[Message],
+        tools: Tools,
+        needed: Set[Repair],
+        variables: Mapping[str, Any],
+        style: CallStyle,
+    ) -> str:
+        chat = Conversation(
+            list(map(normalise, messages)),
+            list(map(complete_tool, tools)),
+            {"strftime_now": self._now(variables).strftime, **variables},
+            style,
+            self.source or "",
+        )
+        repairs.apply(chat, needed)
+        return self._run(chat.messages, chat.tools, chat.variables)
+
+    def _run(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        given = {**self.special_tokens, **variables, "messages": messages}
+        given["tools"] = tools or given.get("tools")
+        chunks = []
+        for chunk in self._template.generate(given):
+            checkpoint()
+            chunks.append(chunk)
+        return "".join(chunks)
+
+    def _now(self, variables: Mapping[str, Any]) -> datetime:
+        if (date := variables.get(DATE_VARIABLE)) is None:
+            return self.date or datetime.now()
+        try:
+            return datetime.fromisoformat(str(date))
+        except ValueError as error:
+            raise RequestError(
+                f"{DATE_VARIABLE} must be a date such as 2026-01-31, not {brief(date)}",
+                "chat_template_kwargs",
+            ) from error
 
     @cached_property
-    def _variables(self) -> set[str]:
-        try:
-            tree = self._template.environment.parse(self.source or "")
-        except jinja2.TemplateError as error:
-            raise _failure(error) from error
-        return {node.name for node in tree.find_all(nodes.Name)}
+    def _for_tools(self) -> "ChatTemplate":
+        return replace(self, source=self.tool_source, tool_source=None)
+
+    @cached_property
+    def _guess(self) -> Dialect:
+        return Dialect.choose(self.source or "", self.call_parser, self.reasoning_parser)
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -138,32 +217,11 @@ class ChatTemplate:
                 "this model has no chat template: give one with --chat-template, or send a prompt",
                 "messages",
             )
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        return environment.from_string(self.source)
-
-
-class _GenerationTag(Extension):
-    """Templates mark the assistant's words with it, for training. Here it changes nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        try:
+            return compile_template(self.source)
+        except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+            raise _failure(error) from error
 
 
 def _failure(error: Exception) -> RequestError:
     return RequestError(f"the chat template failed: {first_line(error)}", "messages")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

@@ -2,7 +2,7 @@
 
 import copy
 
-from plancha.engine.request import Constraint
+from plancha.engine.masks import Constraint
 from plancha.text.dialects import Thinking
 from plancha.text.tokenizer import Tokenizer
 

@@ -1,0 +1,154 @@
+"""Learning what a chat template cannot show, by trying it on small conversations."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any
+
+from plancha.text import repairs as fix
+from plancha.text.messages import Normal
+from plancha.text.repairs import Repair
+
+# Gives no text if the template fails.
+Trial = Callable[[Sequence[Normal], Set[Repair]], str]
+
+# Words that the prompt must have, if a probe has them.
+_SENTINEL = re.compile(r"zq[a-z]+")
+
+
+def say(role: str, word: str, **fields: Any) -> Normal:
+    return {"role": role, "content": word and f"zq{word}", **fields}
+
+
+def call(name: str, arguments: object, id_: str | None = None) -> Normal:
+    return {"id": id_, "function": {"name": f"zq{name}", "arguments": arguments}}
+
+
+def calling(*calls: Normal, word: str = "") -> Normal:
+    return say("assistant", word, tool_calls=list(calls))
+
+
+def _tool(name: str) -> Mapping[str, Any]:
+    kinds = {"zqkey": "string", "zqnumber": "integer"}
+    properties = {key: {"type": kind, "description": "A value."} for key, kind in kinds.items()}
+    schema = {"type": "object", "properties": properties, "required": ["zqkey"]}
+    function = {"name": f"zq{name}", "description": "Does it.", "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [_tool("first"), _tool("second")]
+IDS = ("idnumber1", "idnumber2")
+ASK, ANSWER, AGAIN = say("user", "ask"), say("assistant", "answer"), say("user", "again")
+_SYSTEM, _NOTE = say("system", "system"), say("system", "note")
+_FIRST = call("first", {"zqkey": "zqone"}, IDS[0])
+_SECOND = call("second", {"zqkey": "zqtwo"}, IDS[1])
+_RESULT = say("tool", "result", tool_call_id=IDS[0], name="zqfirst")
+_OTHER_RESULT = say("tool", "other", tool_call_id=IDS[1], name="zqsecond")
+_CALLED = [ASK, calling(_FIRST), _RESULT]
+_TALKED = [ASK, calling(_FIRST, word="aside"), _RESULT]
+
+
+def _round(first: Normal, **fields: Any) -> list[Normal]:
+    return [ASK, calling(first), _RESULT | fields]
+
+
+# Where templates can do nothing better, calls and results are the text of ordinary turns.
+AS_TEXT: set[Repair] = {fix.spell_out_calls, fix.results_as_user}
+
+# A conversation, and the repairs to try in turn if some of it is lost.
+_Probe = tuple[list[Normal], list[set[Repair]]]
+_TURNS: list[_Probe] = [
+    ([ASK, ANSWER, AGAIN], [{fix.give_reasoning}]),
+    ([ASK, AGAIN], [{fix.merge_user_turns}]),
+    ([ASK, ANSWER, say("assistant", "more"), AGAIN], [{fix.merge_answers}]),
+    ([ASK, say("assistant", ""), AGAIN], [{fix.fill_empty_turns}]),
+    ([say("user", ""), ANSWER, AGAIN], [{fix.fill_empty_turns}]),
+    ([ANSWER, ASK], [{fix.start_with_user}]),
+    ([_SYSTEM, ASK], [{fix.instructions_as_user}]),
+    ([_SYSTEM, _NOTE, ASK], [{fix.merge_opening_instructions}]),
+    ([_SYSTEM, ASK, ANSWER, _NOTE, AGAIN], [{fix.later_instructions_as_user}]),
+    ([_SYSTEM, ASK, _NOTE], [{fix.later_instructions_as_user}]),
+    ([ASK, _NOTE, ANSWER, AGAIN], [{fix.later_instructions_as_user}]),
+    ([_SYSTEM, ASK, ANSWER], [{fix.instructions_as_user_unless_asked}]),
+    ([_SYSTEM], [{fix.give_question}]),
+    ([_SYSTEM, ANSWER, ASK], [{fix.start_with_user}]),
+    ([ASK, say("narrator", "aside"), ANSWER, AGAIN], [{fix.unknown_roles_as_user}]),
+]
+_CALLS: list[_Probe] = [
+    (
+        _CALLED,
+        [
+            {fix.arguments_as_text},
+            {fix.null_beside_calls},
+            {fix.arguments_as_text, fix.null_beside_calls},
+            {fix.results_as_user},
+            {fix.spell_out_calls},
+            AS_TEXT,
+        ],
+    ),
+    (_round(_FIRST | {"id": "call_1"}, tool_call_id="call_1"), [{fix.shorten_ids}]),
+    (_round(_FIRST | {"id": None}, tool_call_id=None), [{fix.give_ids}]),
+    (_round(_FIRST, name=None), [{fix.name_results}]),
+    (_round(call("first", '{"zqbroken', IDS[0])), [{fix.wrap_odd_arguments}]),
+    (_round(call("first", ["zqlisted"], IDS[0])), [{fix.wrap_odd_arguments}]),
+    ([*_CALLED, AGAIN], [{fix.take_turns}]),
+    ([ASK, calling(_FIRST), AGAIN], [{fix.take_turns}]),
+    ([*_CALLED[1:], AGAIN], [{fix.start_with_user}]),
+    ([ASK, ANSWER, _RESULT], [{fix.stray_results_as_user}]),
+    ([*_CALLED, _OTHER_RESULT | {"name": None}], [{fix.unmatched_results_as_user}]),
+    ([*_CALLED, _RESULT | {"content": "zqrepeated"}], [{fix.unmatched_results_as_user}]),
+    ([ASK, ANSWER, *_CALLED[1:]], [{fix.merge_assistant_turns}]),
+    ([ASK, calling(_FIRST), ANSWER, AGAIN], [{fix.merge_assistant_turns}]),
+    ([_SYSTEM, *_CALLED], [{fix.instructions_as_user_unless_asked}]),
+    (_TALKED, [{fix.text_before_calls}, AS_TEXT]),
+    ([*_TALKED, ANSWER, AGAIN], [{fix.text_before_finished_calls}, {fix.take_turns}, AS_TEXT]),
+    ([ASK, calling(_FIRST, _SECOND), _RESULT, _OTHER_RESULT], [{fix.one_call_a_turn}, AS_TEXT]),
+    ([*_CALLED, calling(_SECOND), _OTHER_RESULT, ANSWER, AGAIN], [AS_TEXT]),
+]
+
+
+def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
+    """None if the template cannot show even one question."""
+    basics: list[set[Repair]] = [set(), {fix.give_variables}, {fix.content_as_parts}]
+    needed = next((each for each in basics if _shows(render, [ASK], each)), None)
+    if needed is None:
+        return None
+
+    def mend(probes: list[_Probe]) -> None:
+        for messages, remedies in probes:
+            tried = (each for each in [set(), *remedies] if _shows(render, messages, needed | each))
+            needed.update(next(tried, ()))
+
+    mend(_TURNS)
+    if not _knows_role(render, [say("developer", "system"), ASK], 0, needed):
+        needed.add(fix.developer_as_system)
+    if has_tools and "zqsecond" not in render([ASK], needed):
+        needed.add(fix.describe_tools)
+    if has_tools and "zqsecond" not in render([_SYSTEM], needed):
+        needed.add(fix.give_question)
+    mend(_CALLS[:1])
+    if fix.spell_out_calls in needed and not _knows_role(render, _CALLED, 2, needed):
+        needed.add(fix.results_as_user)
+    mend(_CALLS[1:])
+    # A template that prints a name which is not there leaves a hole, and does not fail.
+    named, unnamed = (render(_round(_FIRST, name=name), needed) for name in ("zqname", None))
+    if named != unnamed and named.replace("zqname", "") == unnamed:
+        needed.add(fix.name_results)
+    return needed
+
+
+def _shows(render: Trial, messages: Sequence[Normal], repairs: Set[Repair]) -> bool:
+    text = render(messages, repairs)
+    wanted = json.dumps([[each["content"], each.get("tool_calls")] for each in messages])
+    # Python's spelling of a mapping shows that the template took it for text.
+    is_garbled = any(each in text for each in ("{'zqkey': 'zq", "{'type': 'text'"))
+    return all(word in text for word in _SENTINEL.findall(wanted)) and not is_garbled
+
+
+def _knows_role(render: Trial, messages: list[Normal], place: int, repairs: Set[Repair]) -> bool:
+    """A template that would print any role at all says nothing of what the model was taught."""
+    repairs = repairs - {fix.unknown_roles_as_user, fix.instructions_as_user}
+    role, renamed = messages[place]["role"], messages.copy()
+    renamed[place] = messages[place] | {"role": "narrator"}
+    generic = render(renamed, repairs).replace("narrator", role)
+    return _shows(render, messages, repairs) and render(messages, repairs) != generic
