@@ -98,12 +98,12 @@ def test_a_gpu_that_fails_to_start_is_left_with_one_line(
 ):
     monkeypatch.setattr(owner, name, fault)
     monkeypatch.setattr(torch.cuda, "empty_cache", fail)
-    assert backend_of(tiny_model) is CpuBackend
+    assert backend_of(tiny_model, max_model_len=8) is CpuBackend
     [line] = [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
     assert line.startswith("Running on the CPU") and reason in line and "\n" not in line
     if owner is TorchBackend:
         with pytest.raises(ModelError, match=reason):
-            LLM(tiny_model, backend="torch")
+            LLM(tiny_model, backend="torch", max_model_len=8)
 
 
 def test_a_draft_model_follows_the_main_one_to_the_cpu(tiny_model, gpu):

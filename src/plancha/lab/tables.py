@@ -24,7 +24,7 @@ Record = tuple[str, Json]
 MAX_FILE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 20
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
+_TOTALS = re.compile(r"((grand )?totals?|sum):? *\t[\d\W]+", re.IGNORECASE)
 
 
 class SemicolonCell(str):
@@ -160,17 +160,11 @@ def _table(text: str, separator: str, header: int, path: Path) -> Iterator[Recor
 
 
 def _without_total(records: list[Record]) -> list[Record]:
-    match records:
-        case [_, *_, (place, cells)]:
-            label, *sums = cells.values() or [""]
-            if (
-                _TOTAL.fullmatch(label.strip())
-                and sums
-                and not re.search(r"[^\W\d]", "".join(sums))
-            ):
-                logger.warning("%s is a row of totals, and is left out", place)
-                return records[:-1]
-    return records
+    place, cells = records[-1] if len(records) > 1 else ("", {})
+    if not _TOTALS.fullmatch("\t".join(cells.values()).strip()):
+        return records
+    logger.warning("%s is a row of totals, and is left out", place)
+    return records[:-1]
 
 
 def _split_number(names: list[str], row: list[str]) -> str | None:

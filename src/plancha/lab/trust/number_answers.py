@@ -8,7 +8,7 @@ from plancha.lab.numerals import SPACERS, Values, possible_values
 
 _CURRENCY = "[$€£¥₹]"
 _PERCENT = r"\s?\\?%"
-_ANSWER = re.compile(rf"([-+]?){_CURRENCY}? ?(.*?) ?(?:{_CURRENCY}|({_PERCENT}))?")
+_ANSWER = re.compile(rf"([-+]?)(?:{_CURRENCY} ?)?(\S.*?) ?(?:{_CURRENCY}|({_PERCENT}))?")
 _IN_TEXT = re.compile(
     rf"(?:(?<![\w)])(-)\\?{_CURRENCY}?)?"
     rf"((?:(?<![\w.)])\.)?\d+(?:[.,{SPACERS}]\d+)*(?:[eE][-+]?\d{{1,3}}(?!\w))?)({_PERCENT})?"

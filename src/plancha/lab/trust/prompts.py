@@ -41,21 +41,14 @@ def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -
     length_marks = shown_marks(possible_counts(each.get("max_tokens")) for _, each in records)
     prompts, padded = [], []
     for place, fields in records:
-        text, cell = fields.get("prompt", fields.get("question")), fields.get("answer", "")
+        text = fields.get("prompt", fields.get("question"))
         if not (isinstance(text, str) and text.strip()):
             raise PlanchaError(f"{place} has no prompt; it has {brief(list(fields))}")
-        answer = str(cell).strip() if isinstance(cell, str | float) else json.dumps(cell)
         named = str(fields.get("grader") or grader or "").strip().lower()
-        name = named or usual_grader(answer)
         with located(place):
-            check_grader(name, answer)
-            if name == "number" and isinstance(cell, str):
-                _check_number(cell, answer_marks)
-            if not (
-                length := read_count(
-                    "max_tokens", fields.get("max_tokens", max_tokens), length_marks
-                )
-            ):
+            answer, name = _answer_and_grader(fields.get("answer", ""), named, answer_marks)
+            length = read_count("max_tokens", fields.get("max_tokens", max_tokens), length_marks)
+            if not length:
                 raise PlanchaError("max_tokens must be a positive whole number, not 0")
         if not named and re.fullmatch(r"0\d+", answer):
             padded.append(
@@ -70,6 +63,14 @@ def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -
 
 def digest(prompts: Sequence[Prompt]) -> str:
     return hashlib.sha256(json.dumps(list(map(astuple, prompts))).encode()).hexdigest()
+
+
+def _answer_and_grader(cell: object, named: str, shown: set[str]) -> tuple[str, str]:
+    answer = str(cell).strip() if isinstance(cell, str | float) else json.dumps(cell)
+    check_grader(grader := named or usual_grader(answer), answer)
+    if grader == "number" and isinstance(cell, str):
+        _check_number(cell, shown)
+    return answer, grader
 
 
 def _check_number(answer: str, shown: set[str]) -> None:
