@@ -3,6 +3,7 @@ import pytest
 from plancha import LLM, ModelError, RequestError, machine
 from plancha.engine.options import EngineOptions
 from plancha.text.generator import Generator
+from tests.support.models import write_model
 
 PAGE_BYTES = 20 << 10  # two layers of two heads, with padding
 
@@ -16,7 +17,20 @@ def test_the_pool_follows_the_memory_that_is_available(tiny_model, monkeypatch):
 def test_a_share_of_memory_covers_the_weights_and_the_pool(tiny_model, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 712 << 20)
     engine = Generator.load(str(tiny_model), EngineOptions(gpu_memory_utilization=0.5)).engine
-    assert 98 << 20 < engine.backend.pages * PAGE_BYTES <= 100 << 20
+    assert 97 << 20 < engine.backend.pages * PAGE_BYTES <= 99 << 20
+
+
+def test_the_logits_of_a_whole_step_are_set_aside(tmp_path, monkeypatch):
+    model = str(write_model(tmp_path, vocab_size=1 << 15))
+    monkeypatch.setattr(machine, "available_memory", lambda: 400 << 20)
+
+    def pool_bytes(rows):
+        options = EngineOptions(gpu_memory_utilization=1, max_num_batched_tokens=rows)
+        return Generator.load(model, options).engine.backend.pages * PAGE_BYTES
+
+    assert 32 << 20 < pool_bytes(256) - pool_bytes(512) < 34 << 20
+    with pytest.raises(ModelError, match="working space"):
+        pool_bytes(2048)
 
 
 def test_a_default_context_is_lowered_aloud(tiny_model, caplog):

@@ -46,8 +46,9 @@ class Worker:
         self._adapter = lru_cache(options.max_loras + options.max_num_seqs)(
             lambda reference: part.prepare_adapter(ray.get(reference))
         )
+        activations = part.trace.activation_bytes(options.step_tokens)
         return Survey(
-            Needs(part.trace.weight_bytes, part.trace.page_bytes),
+            Needs(part.trace.weight_bytes, part.trace.page_bytes, working_bytes=activations),
             ray.get_runtime_context().get_node_id(),
             machine.available_memory(),
             machine.usable_threads(),

@@ -25,7 +25,8 @@ def load(
     instruction_set = choose_instruction_set(options.instruction_set, instruction_sets())
     threads = options.threads or machine.usable_threads()
     trace = Trace(model, options.kv_layout())
-    needs = Needs(trace.weight_bytes, trace.page_bytes, trace.kv.slow_page.size)
+    activations = trace.activation_bytes(options.step_tokens)
+    needs = Needs(trace.weight_bytes, trace.page_bytes, trace.kv.slow_page.size, activations)
     # A partner's cache is still untouched, so the system counts it as free.
     room = Room(machine.available_memory(), partner.kv_bytes if partner else 0)
     pages, context = size_pool(model.max_positions, needs, room, options)

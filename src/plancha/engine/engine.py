@@ -34,7 +34,7 @@ MIN_TEMPERATURE = 0.01
 # The others wait for a mask for this share of a step. After that its request sits out.
 _MASK_PATIENCE = 0.25
 # With no others, this only bounds how long an abort or a new request waits.
-_IDLE_MASK_SECONDS = 0.02
+_IDLE_MASK_SECONDS = 0.05
 
 # Who wants a draw, the position that it decides, and the guess before it that it rests on.
 Asker = tuple[Request, int, int | None]

@@ -11,7 +11,7 @@ from plancha.progress import format_bytes
 
 logger = logging.getLogger(__name__)
 
-# Left for Python, activations and requests in flight.
+# Left for Python and requests in flight.
 OVERHEAD_BYTES = 256 << 20
 # Of the memory that then remains. The prefix cache fills the pool in time, and a laptop has
 # other work to do.

@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import platform
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -81,7 +80,9 @@ class CpuBackend:
         self._slow_kv = slow.reshape(pages, trace.kv.slow_page.size)
         self._taps = trace.taps
         self._matrices = pack_matrices(list(trace.matrices), threads)
-        self._buffers = _assign_buffers(trace, max_tokens)
+        owners = trace.buffer_owners()
+        buffers = {owner: _buffer(max_tokens, owner.width) for owner in set(owners.values())}
+        self._buffers = {value: buffers[owner] for value, owner in owners.items()}
         self._vocab_size = trace.vocab_size
         # Their first rows are the last step's draws'. A part of a model may have neither.
         self.logits, self._hidden = (
@@ -183,21 +184,6 @@ def _exchange(function: Any, *buffers_and_rows: Any) -> None:
 
 def _padded(rows: Floats) -> Floats:
     return np.ascontiguousarray(np.pad(rows, [(0, 0), (0, padded(rows.shape[1]) - rows.shape[1])]))
-
-
-def _assign_buffers(trace: Trace, rows: int) -> dict[Value, Floats]:
-    """Let values of one width take turns in a few buffers, so that those stay in the cache."""
-    buffers: dict[Value, Floats] = {}
-    spare: dict[int, list[Floats]] = defaultdict(list)
-    for index, op in enumerate(trace.ops):
-        for value in op.values:
-            if value not in buffers:
-                reusable = spare[value.width]
-                buffers[value] = reusable.pop() if reusable else _buffer(rows, value.width)
-        for value in op.values:
-            if value.last_use == index:
-                spare[value.width].append(buffers[value])
-    return buffers
 
 
 def _buffer(rows: int, width: int) -> Floats:

@@ -1,5 +1,6 @@
 """Recording a model's calls as native ops, before any weight is read."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -81,6 +82,23 @@ class Trace:
     @property
     def page_bytes(self) -> int:
         return self.kv.page.size
+
+    def activation_bytes(self, rows: int) -> int:
+        """With a large vocabulary, most of these are the logits."""
+        return 4 * rows * sum(padded(owner.width) for owner in set(self.buffer_owners().values()))
+
+    def buffer_owners(self) -> dict[Value, Value]:
+        """Whose buffer each value takes. A few serve for each width, and so stay in the cache."""
+        owners: dict[Value, Value] = {}
+        spare: dict[int, list[Value]] = defaultdict(list)
+        for index, op in enumerate(self.ops):
+            for value in op.values:
+                if value not in owners:
+                    owners[value] = spare[value.width].pop() if spare[value.width] else value
+            for value in op.values:
+                if value.last_use == index:
+                    spare[value.width].append(owners[value])
+        return owners
 
     def embed(self, table: Tensor, scale: float = 1.0) -> Value:
         return self._produce(table.columns, "embed", table, scale)
