@@ -123,6 +123,24 @@ def test_it_works_with_an_adapter_and_a_thinking_budget(tiny_model, tmp_path):
     assert sum(generator.engine.speculator.tally.accepted_at) > 20
 
 
+def test_a_drafter_that_fails_on_one_request_changes_no_answer(tiny_model, caplog):
+    class Faulty(Oracle):
+        def guess(self, request, most):
+            assert request.tokens[0] != 6
+            return super().guess(request, most)
+
+        def forget(self, request):
+            raise KeyError(request)
+
+    llm, prompts = LLM(tiny_model), [[5], [6], [7]]
+    params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+    expected = full_texts(llm.generate(prompts, params))
+    tally = with_speculator(llm, Faulty(expected, 0))
+    assert full_texts(llm.generate(prompts, params)) == expected
+    assert sum(tally.accepted_at) > 40
+    assert caplog.text.count("goes on without it") == 1
+
+
 def test_drafts_grow_when_they_are_right_and_stop_when_they_cannot_pay(tiny_model):
     params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
 

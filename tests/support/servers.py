@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from plancha.cli.listening import bind
 from plancha.server.app import create_app
+from plancha.server.connection import BoundedConnection
 from plancha.server.options import ServerOptions
 from plancha.server.service import Service
 
@@ -52,7 +53,7 @@ def wait_until(condition, seconds=30):
 def serving(generator, **options):
     """Yield the URL of a server whose model is called `tiny`."""
     app = create_app(Service(generator, ServerOptions(names=["tiny"], root="tiny", **options)))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    server = uvicorn.Server(uvicorn.Config(app, http=BoundedConnection, log_level="error"))
     with bind("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()

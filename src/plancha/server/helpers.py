@@ -1,7 +1,6 @@
 """Running what may take a while, such as a tokenizer, without holding up streams and probes."""
 
 import asyncio
-import contextvars
 import threading
 import time
 from collections.abc import Callable
@@ -28,13 +27,15 @@ class Helpers:
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         is_unwanted = threading.Event()
-        job = contextvars.Context().run, self._job, is_unwanted, work, arguments
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, *job)
+            job = self._threads.submit(self._job, is_unwanted, work, arguments)
+            return await asyncio.wrap_future(job)
         finally:
             is_unwanted.set()
 
     def _job(self, is_unwanted: threading.Event, work: Callable[..., T], arguments: Any) -> T:
+        began = 0.0
+
         def give_way() -> None:
             nonlocal began
             if (seconds := time.monotonic() - began) > _TURN_SECONDS:

@@ -7,13 +7,11 @@ from collections.abc import Coroutine, Iterable
 from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
-from fastapi import Request, Response
+from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from plancha.errors import PlanchaError
-from plancha.server.bodies import Bodies
-from plancha.server.bodies import parse_json as parse_json
 from plancha.server.errors import Json, anthropic_error, openai_error, responses_error, tgi_error
 from plancha.server.protocols.reply import Reply
 
@@ -45,11 +43,6 @@ def error_response(path: str, error: Exception) -> Response:
     response = json_response(content, status)
     response.headers.update(getattr(error, "headers", None) or {})
     return response
-
-
-async def read_body(request: Request) -> bytearray:
-    async with Bodies().read(request) as content:
-        return content
 
 
 class Answer(Response):

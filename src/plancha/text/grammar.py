@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -105,7 +106,7 @@ class GrammarCompiler:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "plancha.text.grammar_process"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -130,7 +131,7 @@ class _Matchers:
     """
 
     def __init__(self, compiler: GrammarCompiler, spec: dict[str, Any], slack: float) -> None:
-        self._connect = lambda: compiler.connect(spec, slack)
+        self._connect = partial(compiler.connect, spec, slack)
         self._link: Connection | None = None
         self._changes: list[Any] = []
         self._numbers = itertools.count(1)
