@@ -92,7 +92,13 @@ class Answer(Response):
         try:
             async with aclosing(reply.deltas()) as stream:
                 async for delta in stream:
-                    if frames := self._frames(reply.events(delta)):
+                    events = reply.events(delta)
+                    # A first chunk may hold the scores of a whole prompt.
+                    if delta.choice.params.prompt_logprobs is None:
+                        frames = self._frames(events)
+                    else:
+                        frames = await reply.service.aside(self._frames, events)
+                    if frames:
                         await emit(frames)
         except Exception as error:
             if not isinstance(error, PlanchaError):
