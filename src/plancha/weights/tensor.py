@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from plancha.errors import ModelError, brief
 from plancha.weights.formats import F32, Blocks, Floats, Format
 
-_PIECE_VALUES = 1 << 18
+_PIECE_VALUES = 1 << 16  # larger pieces cost page faults, as the allocator maps each afresh
 
 
 @dataclass(frozen=True, eq=False)
