@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 PATIENCE_SECONDS = 3.0
 _LARGE_FILE_BYTES = 32 << 20
 # Few models have these, and few programs ask for them, so a whole cache may say nothing of them.
-_RARE_FILES = ("additional_chat_templates/", "chat_template.json", "special_tokens_map.json")
+_RARE_FILES = ("additional_chat_templates/", "special_tokens_map.json")
 
 
 class HubFolder:
