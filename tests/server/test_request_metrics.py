@@ -90,14 +90,13 @@ def test_the_reasons_for_waiting_and_the_caches_size():
 
 
 def test_a_reply_can_have_its_own_timings():
-    generator = scripted_generator(byte_ids("\u00e9abc"))
+    generator = scripted_generator(byte_ids("abcde\u00e9"))
     with serving(generator, enable_per_request_metrics=True) as url:
         timings = complete(url, prompt="a", max_tokens=5)["metrics"]
         values = scrape(url)
-        assert complete(url, prompt="a", n=2)["metrics"] is None
-        body = {"prompt": "a", "max_tokens": 1, "stream_options": {"include_usage": True}}
+        body = {"prompt": "a", "max_tokens": 2, "stream_options": {"include_usage": True}}
         streamed = events(url, body)[-1]["metrics"]
-    assert streamed["generation_time_ms"] == 0 and "mean_itl_ms" not in streamed
+        assert complete(url, prompt="a", n=2)["metrics"] is None
     phases = {"queue_time": "queue", "time_to_first_token": "prefill", "generation_time": "decode"}
     for ours, phase in phases.items():
         seconds = values[f"request_{phase}_time_seconds_sum"]
@@ -105,5 +104,6 @@ def test_a_reply_can_have_its_own_timings():
     assert timings["mean_itl_ms"] == pytest.approx(timings["generation_time_ms"] / 4)
     seconds = values["request_inference_time_seconds_sum"]
     assert timings["tokens_per_second"] == pytest.approx(5 / seconds)
-    # The first token is only half of a character.
-    assert timings["time_to_first_content_token_ms"] > timings["time_to_first_token_ms"]
+    # The stream's first token is only half of a character.
+    assert streamed["time_to_first_content_token_ms"] > streamed["time_to_first_token_ms"]
+    assert timings["time_to_first_content_token_ms"] is None

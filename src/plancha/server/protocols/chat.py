@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from plancha.cooperation import checkpoint
@@ -109,22 +109,19 @@ class ChatReply(OpenAiReply):
         if choice.params.reported_logprobs is None:
             return fields
         content = [
-            self._entry(delta.token, delta.logprobs[delta.token])
-            | {
-                "top_logprobs": [
-                    self._entry(*item) for item in self._listed(choice, delta.logprobs)
-                ]
-            }
+            self._scored(choice, delta.token, delta.logprobs)
             for delta in deltas
             if delta.token is not None and delta.logprobs
         ]
         return fields | {"logprobs": {"content": content}}
 
-    def _listed(self, choice: Choice, scores: Logprobs) -> Iterable[tuple[int, Logprob]]:
+    def _scored(self, choice: Choice, token: int, scores: Logprobs) -> Json:
         checkpoint()
-        if self.body.logprob_token_ids:  # the sampled token, and then those
-            return scores.items()
-        return sorted(scores.items(), key=lambda item: item[1].rank)[: choice.params.logprobs]
+        listed = list(scores.items())  # the sampled token, and then any that were named
+        if not self.body.logprob_token_ids:
+            listed = sorted(listed, key=lambda item: item[1].rank)[: choice.params.logprobs]
+        top = [self._entry(*item) for item in listed]
+        return self._entry(token, scores[token]) | {"top_logprobs": top}
 
     def _entry(self, token: int, score: Logprob) -> Json:
         return {"token": self.spell(token), "logprob": bounded(score), "bytes": self._bytes(token)}

@@ -80,11 +80,9 @@ class OpenAiReply(Reply):
         usage = self._total_usage()
         usage["completion_tokens_details"] = None
         usage["prompt_tokens_details"] |= _ABSENT_FROM_DETAILS
-        fields = {
-            "usage": usage,
-            "kv_transfer_params": self.handshake(),
-            "metrics": self.service.timings(self.choices),
-        }
+        if timings := self.service.timings(self.choices):
+            timings["time_to_first_content_token_ms"] = None  # only a stream's client has one
+        fields = {"usage": usage, "kv_transfer_params": self.handshake(), "metrics": timings}
         envelope = self._envelope(self.whole_object)
         content = envelope | self.whole_fields(by_choice) | fields | _ABSENT_FROM_WHOLE
         params = self.choices[0].params

@@ -105,9 +105,9 @@ def render(service: Service, body: Conversation) -> tuple[ChatTemplate, str]:
 def chat_prompt(service: Service, body: ChatBody) -> tuple[ChatTemplate, str]:
     template, text = render(service, body)
     if tokens := body.kv_transfer_params.prompt_token_ids:
-        text = service.generator.tokenizer.decode(
-            service.generator.engine.checked_ids(tokens, "kv_transfer_params.prompt_token_ids")
-        )
+        engine = service.generator.engine
+        fitting = engine.checked_ids(tokens[-engine.max_model_len :], "kv_transfer_params")
+        text = service.generator.tokenizer.decode(fitting)
     return template, text
 
 
