@@ -1,6 +1,7 @@
 """Tool calls and reasoning, through the official clients of three APIs, streamed and not."""
 
 import json
+import re
 
 import anthropic
 import httpx
@@ -172,7 +173,8 @@ def test_anthropic_stops_prefills_and_errors(stream):
 def test_a_call_that_is_cut_off_or_unwanted(stream):
     with agent(CALLING) as (url, _):
         cut = chat(url, stream, messages=[QUESTION], tools=CHAT_TOOLS, max_tokens=100)
-        assert (cut.finish_reason, cut.message.tool_calls[0].function.name) == ("length", "weather")
+        assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
+        assert "<tool_call>" in cut.message.content
     with agent(CALLING) as (url, _):
         plain = chat(
             url,
@@ -206,6 +208,16 @@ def test_a_real_model_gives_a_structured_reply(real_url, stream):
     assert (
         message(real_url, stream, messages=asked, output_format=City).parsed_output.city == "Paris"
     )
+
+
+def test_a_real_model_follows_a_custom_tools_grammar(real_url):
+    grammar = 'start: "say" LF "\\"" /[A-Z]{3}/ "\\""\n%import common.LF'
+    form = {"type": "grammar", "syntax": "lark", "definition": grammar}
+    tool = {"type": "custom", "name": "radio"}
+    reply = respond(
+        real_url, True, input="Call.", tools=[tool | {"format": form}], tool_choice=tool
+    )
+    assert re.fullmatch('say\n"[A-Z]{3}"', reply.output[0].input)
 
 
 @both_ways

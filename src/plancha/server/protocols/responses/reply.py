@@ -123,7 +123,7 @@ class ResponsesReply(BlockReply):
         return self.last is not None and self.last.finish_reason not in (None, "stop")
 
     def _finished_item(self, block: Block) -> Json:
-        is_cut_off = self._is_cut_off and block is self.blocks[-1]
+        is_cut_off = self._is_cut_off and block is self.blocks[-1] and block.kind != "call"
         return self._item(block, "incomplete" if is_cut_off else "completed")
 
     def _type(self, block: Block) -> str:

@@ -26,9 +26,10 @@ def truncate(service: Service, chat: ChatBody) -> ChatBody:
     def fits(messages: list[Json]) -> bool:
         return measure_prompt(service, chat, messages) <= limit
 
-    if fits(chat.messages):
-        return chat
     starts = _starts(chat.messages)[::-1]
+    # A message takes at least a token, so no more than `limit` of them are ever rendered.
+    if len(starts) <= limit and fits(chat.messages):
+        return chat
 
     def newest(count: int) -> list[Json]:
         return _from(chat.messages, starts[count - 1]) if starts else chat.messages
