@@ -154,6 +154,17 @@ def test_each_of_parallel_calls_keeps_its_own_result():
     assert re.findall(r"w\d+x", text) == ["w0x", "w1x", first["content"], "w3x", second["content"]]
 
 
+def test_results_are_shown_though_calls_share_an_id():
+    messages = conversation("ucrcr")
+    messages[3]["tool_calls"][0]["id"] = messages[4]["tool_call_id"] = messages[2]["tool_call_id"]
+    source = template(
+        before="{% set seen = [] %}",
+        result="{{ m.content if m.tool_call_id not in seen }}{{ seen.append(m.tool_call_id) }}",
+    )
+    text = ChatTemplate(source, {}).render(messages)
+    assert messages[2]["content"] in text and messages[4]["content"] in text
+
+
 def test_a_template_that_prints_arguments_and_names_gets_json_and_a_name():
     source = template(
         calls=_EACH % "{{ c.function.name }}{{ c.function.arguments }}",

@@ -4,8 +4,10 @@ from datetime import datetime
 
 import pytest
 import transformers
+from click.testing import CliRunner
 
 from plancha import RequestError
+from plancha.cli.chat import chat
 from plancha.engine.options import EngineOptions
 from plancha.text.generator import Generator
 from plancha.text.template import ChatTemplate
@@ -114,6 +116,12 @@ def test_the_date_can_be_fixed():
         render(fixed, chat_template_date="soon")
 
 
+def test_the_terminal_takes_a_date(tiny_model):
+    source = "{{ raise_exception(strftime_now('%d %b %Y')) }}"
+    flags = ["--chat-template", source, "--chat-template-date", "2001-02-03"]
+    assert "03 Feb 2001" in CliRunner().invoke(chat, [str(tiny_model), *flags], input="Hi\n").output
+
+
 @pytest.mark.parametrize("place", ["files", "config"])
 def test_the_tool_use_template_is_used_when_there_are_tools(tiny_model, tmp_path, place):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
@@ -134,3 +142,13 @@ def test_the_tool_use_template_is_used_when_there_are_tools(tiny_model, tmp_path
         )
     assert template.suited_to(TOOLS).dialect.calls.trigger == "<|calls|>"
     assert template.changed("mine").suited_to(TOOLS).source == "mine"
+
+
+def test_special_tokens_may_be_in_a_file_of_their_own(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    tokens = {"bos_token": "<s>", "eos_token": {"content": "</s>"}}
+    (folder / "special_tokens_map.json").write_text(json.dumps(tokens))
+    expected = transformers.AutoTokenizer.from_pretrained(folder).special_tokens_map
+    assert read_vocabulary(open_checkpoint(folder)).special_tokens == expected

@@ -19,6 +19,7 @@ _CALL_KEYS = (*_NAME_KEYS, *_ARGUMENT_KEYS, "type", "id", "tool_call_id", "index
 _FENCE = re.compile(rf"{SPACE}```[a-z_]*+")
 _JSON_START = re.compile(rf"""{SPACE}\{{{SPACE}["']?(?:{"|".join(_CALL_KEYS)})["']?{SPACE}:""")
 _UNMARKED_START = rf"(?:\[{SPACE})?{_JSON_START.pattern}|\[{SPACE}[\w.:/-]++(?:\(|\Z)"
+_AFTER_JSON = re.compile(rf"{SPACE}(?:[}}<`]|\Z)")
 _END = re.compile(rf"{SPACE}\Z")
 
 
@@ -167,8 +168,8 @@ class CallReader:
             arguments = {}
         elif cursor.take("{"):
             arguments = cursor.members("}", ":")
-            if style.tail.startswith("}") and cursor.take(","):
-                raise Malformed  # some of the arguments may be outside their object
+            if style.tail.startswith("}") and not _AFTER_JSON.match(cursor.text, cursor.at):
+                raise Malformed  # what follows may be more of the arguments
         elif style.head.endswith("("):
             return _Written(head[1], cursor.members(")", "="), is_plain=True)
         else:

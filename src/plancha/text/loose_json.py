@@ -20,10 +20,10 @@ _WORDS = {
     **dict.fromkeys(["null", "None"]),
     **{word: word for word in ("NaN", "Infinity", "-Infinity")},  # JSON has no such numbers
 }
-# A quote ends a string only where one can end, as models forget to escape those inside.
-_STRING = re.compile(
-    r"""((?>"{3}|'{3}|["']))((?:[^\\"']++|\\.|(?!\1\s*+(?:[,:)\]}<]|\Z))["'])*+)\1""", re.DOTALL
-)
+_QUOTED = r"""[^\\"']++|\\.|(?!\1)["']"""
+# Models forget to escape quotes. One that stands where no string can end starts a pair inside it.
+_INNER_PAIR = rf"\1(?!\s*+(?:[,:)\]}}<]|\Z))(?:{_QUOTED})*+\1"
+_STRING = re.compile(rf"""((?>"{{3}}|'{{3}}|["']))((?:{_QUOTED}|{_INNER_PAIR})*+)\1""", re.DOTALL)
 _ESCAPE = re.compile(r"""(?:\\u[0-9a-fA-F]{4})++|\\["\\/bfnrt']""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CLOSINGS = {"[": "]", "(": ")"}

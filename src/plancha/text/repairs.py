@@ -81,6 +81,20 @@ def give_ids(chat: Conversation) -> None:
         result.setdefault("tool_call_id", answered["id"] if answered else "unknown00")
 
 
+def make_ids_distinct(chat: Conversation) -> None:
+    """Some servers number each turn's calls from zero, and Command R shows an id only once."""
+    answers, seen = list(_answers(chat)), set()
+    holders = [(call, "id") for call in _calls(chat)]
+    holders += [(result, "tool_call_id") for result, call in answers if not call]
+    for place, (holder, key) in enumerate(holders):
+        if holder.get(key) in seen:
+            holder[key] = f"again{place:04}"
+        seen.add(holder.get(key))
+    for result, call in answers:
+        if call and "id" in call:
+            result["tool_call_id"] = call["id"]
+
+
 def shorten_ids(chat: Conversation) -> None:
     """Mistral's templates accept only ids of nine letters and digits."""
     for holder in [*chat.messages, *_calls(chat)]:
@@ -264,6 +278,7 @@ _IN_ORDER: tuple[Repair, ...] = (
     describe_tools,
     give_variables,
     give_ids,
+    make_ids_distinct,
     shorten_ids,
     name_results,
     wrap_odd_arguments,

@@ -24,13 +24,14 @@ Tools = Sequence[Mapping[str, Any]]
 DATE_VARIABLE = "chat_template_date"
 # Follows the final message's text, to show where the template's closing tokens begin.
 _CONTINUE_HERE = "\ue000continue\ue001"
-# No probe can foresee every schema and value. These are added in turn until the template works.
-_LAST_RESORTS: tuple[set[Repair], ...] = (
+# No probe can foresee every schema and value, so these are tried in turn until the template works.
+_WITHOUT_TOOLS: set[Repair] = {repairs.describe_tools, repairs.give_variables}
+_LAST_RESORTS: tuple[Set[Repair], ...] = (
     set(),
     {repairs.break_markers},
     {repairs.plain_schemas},
-    {repairs.describe_tools, repairs.give_variables},
-    {*probing.AS_TEXT, repairs.merge_user_turns, repairs.merge_assistant_turns},
+    _WITHOUT_TOOLS,
+    _WITHOUT_TOOLS | probing.AS_TEXT | {repairs.merge_user_turns, repairs.merge_answers},
 )
 
 
@@ -125,12 +126,11 @@ class ChatTemplate:
     def _in_full(self, messages: Sequence[Message], tools: Tools, variables: dict[str, Any]) -> str:
         needed = self._repairs(bool(tools))
         if needed is None:  # it may need the request's variables
-            needed = self._probe(bool(tools), variables)
+            needed = self._probe(bool(tools), variables) or set()
         errors = []
         for more in _LAST_RESORTS:
-            needed = (needed or set()) | more
             try:
-                return self._fill(messages, tools, needed, variables, self.dialect.calls)
+                return self._fill(messages, tools, needed | more, variables, self.dialect.calls)
             except RequestError:
                 raise
             except Exception as error:  # a template can raise whatever Python can

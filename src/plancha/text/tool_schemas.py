@@ -11,9 +11,7 @@ Schema = Mapping[str, Any]
 
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _IMPLIED_KINDS = {"properties": "object", "items": "array", "prefixItems": "array"}
-# References can make a schema endless, or exponentially large, when it is written out.
-_MAX_PLAIN_DEPTH = 8
-_MAX_PLAIN_SCHEMAS = 2000
+_MAX_OPTIONS = 256  # for one value, so that chains of references cannot make the work quadratic
 
 
 class Unquoted(str):
@@ -30,7 +28,7 @@ class Types:
         pending = [each for each in schemas if isinstance(each, Mapping)][::-1]
         if (key := tuple(map(id, pending))) not in self._known:
             found: dict[int, Schema] = {}
-            while pending:
+            while pending and len(found) < _MAX_OPTIONS:
                 if isinstance(schema := pending.pop(), Mapping) and id(schema) not in found:
                     found[id(schema)] = schema
                     pending.append(self._target(schema.get("$ref")))
@@ -74,31 +72,30 @@ class Types:
 def plain_tool(tool: Schema) -> Schema:
     """Every schema gets one type and a description, in which its other keywords are kept."""
     root = _mapping(_mapping(tool.get("function")).get("parameters"))
-    types, budget = Types(root), iter(range(_MAX_PLAIN_SCHEMAS))
+    types, written = Types(root), set[int]()
 
-    def plain(given: object, depth: int, kind: str = "") -> dict[str, Any]:
-        options = types.options([given])
-        first = next((each for each in options if _kinds(each) != ["null"]), {})
-        schema = {**first, **_mapping(given)}
+    def plain(given: object, kind: str = "") -> dict[str, Any]:
+        first = next((each for each in types.options([given]) if _kinds(each) != ["null"]), {})
+        # A definition is written out once, or references could make the schema endless.
+        schema = {**({} if id(first) in written else first), **_mapping(given)}
+        written.add(id(first))
         kind = kind or next((each for each in _kinds(first) if each != "null"), "string")
         result: dict[str, Any] = {"type": kind}
-        if depth > _MAX_PLAIN_DEPTH or next(budget, None) is None:
-            schema = {}
         if kind == "object":
             properties = _mapping(schema.pop("properties", None))
-            result["properties"] = {key: plain(each, depth + 1) for key, each in properties.items()}
+            result["properties"] = {key: plain(each) for key, each in properties.items()}
             result["required"] = list(map(str, _list(schema.pop("required", None))))
         elif kind == "array":
-            result["items"] = plain(schema.pop("items", None), depth + 1)
+            result["items"] = plain(schema.pop("items", None))
         elif kind == "string" and all(isinstance(v, str) for v in _list(schema.get("enum")) or [0]):
             result["enum"] = schema.pop("enum")
         description = str(schema.pop("description", None) or "")
-        shown = ("$ref", "$defs", "definitions", *(["type"] if schema.get("type") == kind else []))
+        shown = ("$defs", "definitions", *(["type"] if schema.get("type") == kind else []))
         if rest := {key: each for key, each in schema.items() if key not in shown}:
             description = f"{description} {json.dumps(rest, ensure_ascii=False)}".lstrip()
         return result | {"description": description}
 
-    function = {**_mapping(tool.get("function")), "parameters": plain(root, 0, "object")}
+    function = {**_mapping(tool.get("function")), "parameters": plain(root, "object")}
     function["description"] = str(function.get("description", ""))
     return {"type": "function", "function": function}
 
@@ -129,7 +126,7 @@ def _kinds(schema: Schema) -> list[str]:
     if "type" in schema:
         return [each for each in _list(schema["type"]) or [schema["type"]] if isinstance(each, str)]
     implied = [kind for key, kind in _IMPLIED_KINDS.items() if key in schema]
-    return list(map(_kind, _values(schema))) or implied
+    return list(map(_kind, _values(schema)[:_MAX_OPTIONS])) or implied
 
 
 def _values(schema: Schema) -> list[Any]:

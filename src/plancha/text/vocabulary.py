@@ -54,9 +54,12 @@ def _from_folder(checkpoint: FolderCheckpoint) -> Vocabulary:
     path = checkpoint.require("tokenizer.json")
     tokenizer = _load(str(path), lambda: tokenizers.Tokenizer.from_str(read_text(path)))
     config = checkpoint.settings("tokenizer_config.json")
+    named = dict(config.values)
+    if "added_tokens_decoder" not in config:  # older files keep them apart
+        named |= checkpoint.settings("special_tokens_map.json").values
     special_tokens = {}
     for name in _ROLES:
-        match config.values.get(name):
+        match named.get(name):
             case str(piece) | {"content": str(piece)}:
                 special_tokens[name] = piece
     files = {name: checkpoint.find(filename) for name, filename in _TEMPLATE_FILES.items()}
