@@ -110,17 +110,18 @@ def test_responses_round_trip(stream, stored):
 
 def test_every_responses_event_fits_the_clients_types():
     with agent() as (url, _):
-        body = {"input": "hi", "tools": RESPONSES_TOOLS, "stream": True, "max_output_tokens": 110}
+        body = {"input": "hi", "tools": RESPONSES_TOOLS, "stream": True, "max_output_tokens": 150}
         lines = httpx.post(f"{url}/v1/responses", json=body).text.splitlines()
     types = pydantic.TypeAdapter(ResponseStreamEvent)
     events = [types.validate_json(line[6:]) for line in lines if line.startswith("data: ")]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [f"event: {event.type}" for event in events] == lines[::3]
     assert events[-1].type == "response.incomplete"
-    assert [item.status for item in events[-1].response.output] == [
-        "completed",
-        "completed",
-        "incomplete",
+    assert [(item.type, item.status) for item in events[-1].response.output] == [
+        ("reasoning", "completed"),
+        ("message", "completed"),
+        ("function_call", "completed"),
+        ("message", "incomplete"),  # the second call, which was cut off
     ]
 
 
