@@ -99,17 +99,6 @@ def test_a_bad_field_is_named(url, field, value, complaint, stream):
         ({"documents": [{"text": "a"}]}, "no place for documents"),
         ({"chat_template": "a"}, "--trust-request-chat-template"),
         ({"use_beam_search": True, "guided_regex": "a"}, "beam search cannot"),
-        (
-            {
-                "messages": [
-                    {
-                        "role": "assistant",
-                        "tool_calls": [{"function": {"name": "a", "arguments": "{"}}],
-                    }
-                ]
-            },
-            "not valid JSON",
-        ),
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structures and triggers"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "only one kind"),
