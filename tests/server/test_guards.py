@@ -13,10 +13,10 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from plancha.cooperation import checkpoint
-from plancha.server import bodies
+from plancha.server import bodies, connection
 from tests.support.models import byte_ids
 from tests.support.scripted import scripted_generator
-from tests.support.servers import serving, wait_until
+from tests.support.servers import scrape, serving, wait_until
 
 BODY = {"prompt": "hi", "max_tokens": 1}
 
@@ -113,6 +113,21 @@ def test_a_body_or_headers_that_stop_coming_are_given_up(url, monkeypatch):
         headless.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: local")
         assert reply_on(halfway)[0] == 408
         assert halfway.recv(1) == silent.recv(1) == headless.recv(1) == b""
+
+
+def test_a_client_that_stops_reading_loses_its_stream(url, monkeypatch):
+    monkeypatch.setattr(connection, "UNREAD_SECONDS", 0.2)
+    # A long id is in every chunk, and so soon fills the socket.
+    body = {"prompt": "a", "n": 16, "max_tokens": 60_000, "stream": True, "request_id": "i" * 512}
+    content = json.dumps(body).encode()
+    with begin_post(url, len(content), content):
+        wait_until(lambda: scrape(url).get("request_success_totalabort") == 16)
+
+
+def test_messages_are_limited_in_number(url):
+    messages = [{"role": "user", "content": ""}] * 16_385
+    refusal = httpx.post(f"{url}/v1/chat/completions", json={"messages": messages})
+    assert refusal.status_code == 400 and "16385 messages, and the limit is 16384" in refusal.text
 
 
 def test_half_sent_bodies_make_way_for_a_whole_one(url, monkeypatch):

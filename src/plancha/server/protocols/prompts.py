@@ -16,6 +16,7 @@ from plancha.text.template import ChatTemplate
 from plancha.text.tools import Function, ReplyForm, read_functions
 
 MAX_SEQUENCES = 1024  # prompts times n
+MAX_MESSAGES = 16_384
 
 # What beam search would have to leave out, as it ranks by the model's own logprobs.
 _NOT_WITH_BEAMS = (
@@ -79,6 +80,10 @@ def prepare(
 
 
 def render(service: Service, body: Conversation) -> tuple[ChatTemplate, str]:
+    if (count := len(body.messages)) > MAX_MESSAGES:
+        raise RequestError(
+            f"there are {count} messages, and the limit is {MAX_MESSAGES}", "messages"
+        )
     template, options = service.generator.template, service.options
     variables = {**options.default_chat_template_kwargs}
     if body.chat_template is not None:

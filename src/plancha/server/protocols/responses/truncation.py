@@ -7,6 +7,7 @@ from functools import partial
 
 from plancha.server.errors import Json
 from plancha.server.protocols.block_request import measure_prompt
+from plancha.server.protocols.prompts import MAX_MESSAGES
 from plancha.server.protocols.schemas import ChatBody
 from plancha.server.service import Service
 from plancha.text.messages import normalise
@@ -24,7 +25,7 @@ def truncate(service: Service, chat: ChatBody) -> ChatBody:
     limit = min(context - room, service.options.max_input_tokens or context)
 
     def fits(messages: list[Json]) -> bool:
-        return measure_prompt(service, chat, messages) <= limit
+        return len(messages) <= MAX_MESSAGES and measure_prompt(service, chat, messages) <= limit
 
     starts = _starts(chat.messages)[::-1]
     # A message takes at least a token, so no more than `limit` of them are ever rendered.
