@@ -99,6 +99,8 @@ def parse_settings(origin: str, content: bytes) -> Settings:
     try:
         # From bytes, it copes with a BOM and with UTF-16.
         values = json.loads(content, parse_float=_plain_number)
+        # A lone surrogate would otherwise fail later, far from its cause.
+        json.dumps(values, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{origin} is not valid JSON: {first_line(error)}") from error
     if not isinstance(values, dict):
