@@ -64,12 +64,12 @@ NOTATIONS = {
         + "</tool_call>"
     ),
     "attributes": _each_call(
-        '<use name="{{ f.name }}">'
+        '\n<use name="{{ f.name }}">'
         + _each_argument(f'<arg name="{{{{ k }}}}" text="{{{{ v is string }}}}">{_VALUE}</arg>\n')
         + "</use>",
         "<uses>",
         "",
-        "</uses>",
+        "\n</uses>",
     ),
     "python": _each_call(
         "{{ f.name }}(" + _each_argument("{{ k }}={{ v | tojson }}, ") + ")",

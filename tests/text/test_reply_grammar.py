@@ -35,8 +35,7 @@ DIALECTS = {
     "mistral_args": Dialect(dialects.MISTRAL_THINKING, dialects.MISTRAL_ARGS),
     "phi": Dialect(None, dialects.PHI),
     "harmony": Dialect(dialects.HARMONY_THINKING, dialects.HARMONY),
-    "tags": ChatTemplate(NOTATIONS["keys and values"], {}).dialect,
-    "sections": ChatTemplate(NOTATIONS["sections"], {}).dialect,
+    "tags": ChatTemplate(NOTATIONS["attributes"], {}).dialect,
 }
 
 

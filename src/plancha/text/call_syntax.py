@@ -174,7 +174,8 @@ class CallReader:
             return _Written(head[1], cursor.members(")", "="), is_plain=True)
         else:
             raise Malformed
-        cursor.match(patterns.tail)
+        if patterns is not self._patterns[0]:  # the model's own tail is read after every call
+            cursor.match(patterns.tail)
         return _Written(head[1], arguments, is_plain=not MARKER.search(style.head))
 
 

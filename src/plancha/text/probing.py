@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
-from plancha.text import repairs as fix
+from plancha.text import call_repairs, turn_repairs
+from plancha.text.conversation import Repair
 from plancha.text.messages import Normal
-from plancha.text.repairs import Repair
 
 # Gives no text if the template fails.
 Trial = Callable[[Sequence[Normal], Set[Repair]], str]
@@ -45,6 +45,7 @@ _SECOND = call("second", {"zqkey": "zqtwo"}, IDS[1])
 _RESULT = say("tool", "result", tool_call_id=IDS[0], name="zqfirst")
 _OTHER_RESULT = say("tool", "other", tool_call_id=IDS[1], name="zqsecond")
 _CALLED = [ASK, calling(_FIRST), _RESULT]
+_CALLED_BOTH = [ASK, calling(_FIRST, _SECOND), _RESULT, _OTHER_RESULT]
 _TALKED = [ASK, calling(_FIRST, word="aside"), _RESULT]
 
 
@@ -53,64 +54,74 @@ def _round(first: Normal, **fields: Any) -> list[Normal]:
 
 
 # Where templates can do nothing better, calls and results are the text of ordinary turns.
-AS_TEXT: set[Repair] = {fix.spell_out_calls, fix.results_as_user}
+AS_TEXT: set[Repair] = {call_repairs.spell_out_calls, call_repairs.results_as_user}
 
 # A conversation, and the repairs to try in turn if some of it is lost.
 _Probe = tuple[list[Normal], list[set[Repair]]]
 _TURNS: list[_Probe] = [
-    ([ASK, ANSWER, AGAIN], [{fix.give_reasoning}]),
-    ([ASK, AGAIN], [{fix.merge_user_turns}]),
-    ([ASK, ANSWER, say("assistant", "more"), AGAIN], [{fix.merge_answers}]),
-    ([ASK, say("assistant", ""), AGAIN], [{fix.fill_empty_turns}]),
-    ([say("user", ""), ANSWER, AGAIN], [{fix.fill_empty_turns}]),
-    ([ANSWER, ASK], [{fix.start_with_user}]),
-    ([_SYSTEM, ASK], [{fix.instructions_as_user}]),
-    ([_SYSTEM, _NOTE, ASK], [{fix.merge_opening_instructions}]),
-    ([_SYSTEM, ASK, ANSWER, _NOTE, AGAIN], [{fix.later_instructions_as_user}]),
-    ([_SYSTEM, ASK, _NOTE], [{fix.later_instructions_as_user}]),
-    ([ASK, _NOTE, ANSWER, AGAIN], [{fix.later_instructions_as_user}]),
-    ([_SYSTEM, ASK, ANSWER], [{fix.instructions_as_user_unless_asked}]),
-    ([_SYSTEM], [{fix.give_question}]),
-    ([_SYSTEM, ANSWER, ASK], [{fix.start_with_user}]),
-    ([ASK, say("narrator", "aside"), ANSWER, AGAIN], [{fix.unknown_roles_as_user}]),
+    ([ASK, ANSWER, AGAIN], [{turn_repairs.give_reasoning}]),
+    ([ASK, AGAIN], [{turn_repairs.merge_user_turns}]),
+    ([ASK, ANSWER, say("assistant", "more"), AGAIN], [{turn_repairs.merge_answers}]),
+    ([ASK, say("assistant", ""), AGAIN], [{turn_repairs.fill_empty_turns}]),
+    ([say("user", ""), ANSWER, AGAIN], [{turn_repairs.fill_empty_turns}]),
+    ([ANSWER, ASK], [{turn_repairs.start_with_user}]),
+    ([_SYSTEM, ASK], [{turn_repairs.instructions_as_user}]),
+    ([_SYSTEM, _NOTE, ASK], [{turn_repairs.merge_opening_instructions}]),
+    ([_SYSTEM, ASK, ANSWER, _NOTE, AGAIN], [{turn_repairs.later_instructions_as_user}]),
+    ([_SYSTEM, ASK, _NOTE], [{turn_repairs.later_instructions_as_user}]),
+    ([ASK, _NOTE, ANSWER, AGAIN], [{turn_repairs.later_instructions_as_user}]),
+    ([_SYSTEM, ASK, ANSWER], [{turn_repairs.instructions_as_user_unless_asked}]),
+    ([_SYSTEM], [{turn_repairs.give_question}]),
+    ([_SYSTEM, ANSWER, ASK], [{turn_repairs.start_with_user}]),
+    ([ASK, say("narrator", "aside"), ANSWER, AGAIN], [{turn_repairs.unknown_roles_as_user}]),
 ]
 _CALLS: list[_Probe] = [
     (
         _CALLED,
         [
-            {fix.arguments_as_text},
-            {fix.null_beside_calls},
-            {fix.arguments_as_text, fix.null_beside_calls},
-            {fix.results_as_user},
-            {fix.spell_out_calls},
+            {call_repairs.arguments_as_text},
+            {call_repairs.null_beside_calls},
+            {call_repairs.arguments_as_text, call_repairs.null_beside_calls},
+            {call_repairs.results_as_user},
+            {call_repairs.spell_out_calls},
             AS_TEXT,
         ],
     ),
-    (_round(_FIRST | {"id": "call_1"}, tool_call_id="call_1"), [{fix.shorten_ids}]),
-    (_round(_FIRST | {"id": None}, tool_call_id=None), [{fix.give_ids}]),
-    (_round(_FIRST, name=None), [{fix.name_results}]),
-    (_round(call("first", '{"zqbroken', IDS[0])), [{fix.wrap_odd_arguments}]),
-    (_round(call("first", ["zqlisted"], IDS[0])), [{fix.wrap_odd_arguments}]),
-    ([*_CALLED, AGAIN], [{fix.take_turns}]),
-    ([ASK, calling(_FIRST), AGAIN], [{fix.take_turns}]),
-    ([*_CALLED[1:], AGAIN], [{fix.start_with_user}]),
-    ([ASK, ANSWER, _RESULT], [{fix.stray_results_as_user}]),
-    ([*_CALLED, _OTHER_RESULT | {"name": None}], [{fix.unmatched_results_as_user}]),
-    ([*_CALLED, calling(_FIRST), _RESULT | {"content": "zqlater"}], [{fix.make_ids_distinct}]),
-    ([*_CALLED, _RESULT | {"content": "zqlater"}], [{fix.unmatched_results_as_user}]),
-    ([ASK, ANSWER, *_CALLED[1:]], [{fix.merge_assistant_turns}]),
-    ([ASK, calling(_FIRST), ANSWER, AGAIN], [{fix.merge_assistant_turns}]),
-    ([_SYSTEM, *_CALLED], [{fix.instructions_as_user_unless_asked}]),
-    (_TALKED, [{fix.text_before_calls}, AS_TEXT]),
-    ([*_TALKED, ANSWER, AGAIN], [{fix.text_before_finished_calls}, {fix.take_turns}, AS_TEXT]),
-    ([ASK, calling(_FIRST, _SECOND), _RESULT, _OTHER_RESULT], [{fix.one_call_a_turn}, AS_TEXT]),
+    (_round(_FIRST | {"id": "call_1"}, tool_call_id="call_1"), [{call_repairs.shorten_ids}]),
+    (_round(_FIRST | {"id": None}, tool_call_id=None), [{call_repairs.give_ids}]),
+    (_round(_FIRST, name=None), [{call_repairs.name_results}]),
+    (_round(call("first", '{"zqbroken', IDS[0])), [{call_repairs.wrap_odd_arguments}]),
+    (_round(call("first", ["zqlisted"], IDS[0])), [{call_repairs.wrap_odd_arguments}]),
+    ([*_CALLED, AGAIN], [{turn_repairs.take_turns}]),
+    ([ASK, calling(_FIRST), AGAIN], [{turn_repairs.take_turns}]),
+    ([*_CALLED[1:], AGAIN], [{turn_repairs.start_with_user}]),
+    ([ASK, ANSWER, _RESULT], [{call_repairs.stray_results_as_user}]),
+    ([*_CALLED, _OTHER_RESULT | {"name": None}], [{call_repairs.unmatched_results_as_user}]),
+    ([*_CALLED, _RESULT | {"content": "zqlater"}], [{call_repairs.unmatched_results_as_user}]),
+    ([ASK, ANSWER, *_CALLED[1:]], [{turn_repairs.merge_assistant_turns}]),
+    ([ASK, calling(_FIRST), ANSWER, AGAIN], [{turn_repairs.merge_assistant_turns}]),
+    ([_SYSTEM, *_CALLED], [{turn_repairs.instructions_as_user_unless_asked}]),
+    (_TALKED, [{call_repairs.text_before_calls}, AS_TEXT]),
+    (
+        [*_TALKED, ANSWER, AGAIN],
+        [{call_repairs.text_before_finished_calls}, {turn_repairs.take_turns}, AS_TEXT],
+    ),
+    (_CALLED_BOTH, [{call_repairs.one_call_a_turn}, AS_TEXT]),
+    (
+        [*_CALLED_BOTH, calling(_SECOND), _OTHER_RESULT | {"content": "zqlater"}],
+        [{call_repairs.make_ids_distinct}],
+    ),
     ([*_CALLED, calling(_SECOND), _OTHER_RESULT, ANSWER, AGAIN], [AS_TEXT]),
 ]
 
 
 def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
     """None if the template cannot show even one question."""
-    basics: list[set[Repair]] = [set(), {fix.give_variables}, {fix.content_as_parts}]
+    basics: list[set[Repair]] = [
+        set(),
+        {call_repairs.give_variables},
+        {turn_repairs.content_as_parts},
+    ]
     needed = next((each for each in basics if _shows(render, [ASK], each)), None)
     if needed is None:
         return None
@@ -122,19 +133,19 @@ def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
 
     mend(_TURNS)
     if not _knows_role(render, [say("developer", "system"), ASK], 0, needed):
-        needed.add(fix.developer_as_system)
+        needed.add(turn_repairs.developer_as_system)
     if has_tools and "zqsecond" not in render([ASK], needed):
-        needed.add(fix.describe_tools)
+        needed.add(call_repairs.describe_tools)
     if has_tools and "zqsecond" not in render([_SYSTEM], needed):
-        needed.add(fix.give_question)
+        needed.add(turn_repairs.give_question)
     mend(_CALLS[:1])
-    if fix.spell_out_calls in needed and not _knows_role(render, _CALLED, 2, needed):
-        needed.add(fix.results_as_user)
+    if call_repairs.spell_out_calls in needed and not _knows_role(render, _CALLED, 2, needed):
+        needed.add(call_repairs.results_as_user)
     mend(_CALLS[1:])
     # A template that prints a name which is not there leaves a hole, and does not fail.
     named, unnamed = (render(_round(_FIRST, name=name), needed) for name in ("zqname", None))
     if named != unnamed and named.replace("zqname", "") == unnamed:
-        needed.add(fix.name_results)
+        needed.add(call_repairs.name_results)
     return needed
 
 
@@ -148,7 +159,7 @@ def _shows(render: Trial, messages: Sequence[Normal], repairs: Set[Repair]) -> b
 
 def _knows_role(render: Trial, messages: list[Normal], place: int, repairs: Set[Repair]) -> bool:
     """A template that would print any role at all says nothing of what the model was taught."""
-    repairs = repairs - {fix.unknown_roles_as_user, fix.instructions_as_user}
+    repairs = repairs - {turn_repairs.unknown_roles_as_user, turn_repairs.instructions_as_user}
     role, renamed = messages[place]["role"], messages.copy()
     renamed[place] = messages[place] | {"role": "narrator"}
     generic = render(renamed, repairs).replace("narrator", role)

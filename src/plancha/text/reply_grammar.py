@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from itertools import groupby
 
 from plancha.text.dialects import HARMONY, HARMONY_ANSWER, MARKER
 from plancha.text.tools import ReplyForm
@@ -76,5 +77,12 @@ class ReplyGrammar:
         return f"{name} {self._literal(marker.removeprefix(first))}"
 
     def _literal(self, text: str) -> str:
-        pieces = ((each, self._special_id(each)) for each in MARKER.split(text) if each)
-        return " ".join(json.dumps(each) if id_ is None else f"<[{id_}]>" for each, id_ in pieces)
+        """Text between special tokens is one word, as a shorter one would lose to any longer."""
+        words: list[str] = []
+        pieces = filter(None, MARKER.split(text))
+        for is_text, run in groupby(pieces, lambda each: self._special_id(each) is None):
+            if is_text:
+                words.append(json.dumps("".join(run)))
+            else:
+                words += [f"<[{self._special_id(each)}]>" for each in run]
+        return " ".join(words)

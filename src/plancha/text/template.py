@@ -12,12 +12,12 @@ from jinja2 import nodes
 
 from plancha.cooperation import checkpoint
 from plancha.errors import RequestError, brief, first_line
-from plancha.text import probing, repairs
+from plancha.text import call_repairs, probing, repairs, turn_repairs
 from plancha.text.call_learning import learn_style
+from plancha.text.conversation import Conversation, Repair
 from plancha.text.dialects import HARMONY, HARMONY_THINKING, CallStyle, Dialect
 from plancha.text.jinja import compile_template
 from plancha.text.messages import Message, complete_tool, normalise
-from plancha.text.repairs import Conversation, Repair
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -25,13 +25,13 @@ DATE_VARIABLE = "chat_template_date"
 # Follows the final message's text, to show where the template's closing tokens begin.
 _CONTINUE_HERE = "\ue000continue\ue001"
 # No probe can foresee every schema and value, so these are tried in turn until the template works.
-_WITHOUT_TOOLS: set[Repair] = {repairs.describe_tools, repairs.give_variables}
+_WITHOUT_TOOLS: set[Repair] = {call_repairs.describe_tools, call_repairs.give_variables}
 _LAST_RESORTS: tuple[Set[Repair], ...] = (
     set(),
-    {repairs.break_markers},
-    {repairs.plain_schemas},
+    {turn_repairs.break_markers},
+    {call_repairs.plain_schemas},
     _WITHOUT_TOOLS,
-    _WITHOUT_TOOLS | probing.AS_TEXT | {repairs.merge_user_turns, repairs.merge_answers},
+    _WITHOUT_TOOLS | probing.AS_TEXT | {turn_repairs.merge_user_turns, turn_repairs.merge_answers},
 )
 
 
@@ -64,13 +64,13 @@ class ChatTemplate:
         if self.call_parser or guess.calls is HARMONY:
             return guess
         needed = self._repairs(True)
-        if needed is None or repairs.spell_out_calls in needed:
+        if needed is None or call_repairs.spell_out_calls in needed:
             return guess
 
         def write(messages: Sequence[Message], is_prompt: bool) -> str:
             variables = {"add_generation_prompt": is_prompt}
             return self._trial(
-                messages, probing.TOOLS, needed - {repairs.one_call_a_turn}, variables
+                messages, probing.TOOLS, needed - {call_repairs.one_call_a_turn}, variables
             )
 
         end_token = self.special_tokens.get("eos_token", "")
@@ -153,7 +153,7 @@ class ChatTemplate:
             has_tools=has_tools,
         )
         if needed is None and has_tools and (plain := self._probe(False, variables)) is not None:
-            return plain | {repairs.describe_tools}  # it refuses tools
+            return plain | {call_repairs.describe_tools}  # it refuses tools
         return needed
 
     def _trial(
