@@ -237,6 +237,8 @@ def test_a_template_gets_the_fields_of_parts_that_only_it_knows():
     chat = ChatTemplate("{% set p = messages[0].content[0] %}{{ p.language + p.text }}", {})
     part = {"type": "text", "text": "hola", "language": "es:"}
     assert chat.render([{"role": "user", "content": [part]}]) == "es:hola"
+    plain = [{"role": "user", "content": "hola"}]
+    assert chat.render(plain, chat_template_kwargs={"language": "es:"}) == "es:hola"
 
 
 def test_a_template_cannot_change_what_it_is_given():

@@ -121,6 +121,7 @@ def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
         set(),
         {call_repairs.give_variables},
         {turn_repairs.content_as_parts},
+        {turn_repairs.variables_in_parts},
     ]
     needed = next((each for each in basics if _shows(render, [ASK], each)), None)
     if needed is None:

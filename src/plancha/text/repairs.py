@@ -46,6 +46,7 @@ _IN_ORDER: tuple[Repair, ...] = (
     call_repairs.arguments_as_text,
     call_repairs.null_beside_calls,
     turn_repairs.content_as_parts,
+    turn_repairs.variables_in_parts,
 )
 
 

@@ -107,6 +107,13 @@ def content_as_parts(chat: Conversation) -> None:
             message["content"] = [{"type": "text", "text": message["content"]}]
 
 
+def variables_in_parts(chat: Conversation) -> None:
+    """For templates that look for settings in each question, as TranslateGemma's does."""
+    for message in chat.messages:
+        if message["role"] == "user":
+            message["content"] = [{**chat.variables, "type": "text", "text": message["content"]}]
+
+
 def _opening_instructions(chat: Conversation) -> int:
     others = (at for at, each in enumerate(chat.messages) if each["role"] not in _INSTRUCTING)
     return next(others, len(chat.messages))
