@@ -108,9 +108,9 @@ Retention read_retention(nb::handle retention) {
 Batch read_batch(nb::handle source) {
   Batch batch;
   for (nb::handle chunk : source.attr("chunks")) {
-    int position = field<int>(chunk, "start");
+    int64_t position = field<int>(chunk, "start");
     for (int id : field<std::vector<int>>(chunk, "tokens"))
-      batch.tokens.push_back({id, position++, int(batch.page_tables.size())});
+      batch.tokens.push_back({id, int(position++), int(batch.page_tables.size())});
     batch.page_tables.push_back(field<std::vector<int>>(chunk, "pages"));
     const auto* bound = field<const BoundAdapter*>(chunk, "adapter");
     batch.adapters.push_back(bound ? &bound->adapter : nullptr);
@@ -155,7 +155,7 @@ class BoundProgram : public Program {
     const auto& [name, rows, columns, panels] = weights;
     const WeightFormat& format = find_format(kernels(), name);
     const size_t blocks = ceil_div(positive(columns), format.block_columns);
-    require(int(panels.shape(0)) == ceil_div(rows, kPanel) &&
+    require(int(panels.shape(0)) == ceil_div(positive(rows), kPanel) &&
                 panels.shape(1) == blocks * format.block_bytes * kPanel,
             "packed weights have the wrong size");
     return {&format, {reinterpret_cast<const std::byte*>(keep(panels)), padded(columns)}, rows};
@@ -205,7 +205,7 @@ class BoundProgram : public Program {
   }
 
   static int positive(int size) {
-    require(size > 0, "sizes must be positive");
+    require(size > 0 && size <= kMaxSize, "sizes must be from 1 to 2^30");
     return size;
   }
 
@@ -261,6 +261,7 @@ NB_MODULE(_native, module) {
   module.attr("CENTROIDS") = kCentroids;
   module.attr("LEDGER_BYTES") = sizeof(HeavyHitters::Ledger);
   module.def("slab_bytes", [](std::string_view format, int head_dim) {
+    require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 256 dimensions");
     return find_kv_format(find_kernels("portable"), format).token_bytes(head_dim) * kPageTokens;
   });
   module.def("instruction_sets", [] {

@@ -104,7 +104,8 @@ struct Group<Format, Precision::kInt8> {
     const F32 unit = max(firsts, seconds) * (1 / (127 * kMaxFactor));
     const F32 needed = (is_second ? seconds : firsts) / (127 * unit);
     // Rounded up, but for a margin that keeps an error in the last bit from adding one.
-    const F32 lane_factors = max(splat(1), nearest(needed + 0.499f));
+    // In this order, a NaN gives 1, which an integer can hold.
+    const F32 lane_factors = max(nearest(needed + 0.499f), splat(1));
     factors[0] = int16_t(lane_factors[0]);
     factors[1] = int16_t(lane_factors[2]);
     total = 0;

@@ -175,13 +175,18 @@ void Program::exchange(std::function<void(int)> function) {
   add_stage({"exchange", [=](Step& step) { function(step.rows); }});
 }
 
+void Program::set_vocabulary(int size) {
+  require(size > 0 && size <= kMaxSize && !vocabulary_, "the vocabulary cannot be set to that");
+  vocabulary_ = size;
+}
+
 void Program::check(const Batch& batch) const {
   const auto check_id = [&](int id) { require(id >= 0 && id < vocabulary_, "no such token id"); };
   const auto check_page = [&](int id) { require(id >= 0 && id < pages_.pages, "no such page"); };
   require(std::max(batch.tokens.size(), batch.draws.size()) <= size_t(max_tokens_),
           "the batch is too large");
   for (const auto& [prompt, recent, chosen, share, margin] : batch.retentions)
-    require(prompt > 0 && recent >= 0 && chosen >= 0 && chosen < INT32_MAX - recent && share >= 0 &&
+    require(prompt > 0 && recent >= 0 && chosen >= 0 && chosen <= kMaxSize - recent && share >= 0 &&
                 share <= 1,
             "bad retention settings");
   for (const Token& token : batch.tokens) {

@@ -15,6 +15,9 @@
 
 namespace plancha {
 
+// Sizes and positions stay within this, so that padding or subtracting them cannot overflow.
+constexpr int kMaxSize = 1 << 30;
+
 // Where a layer's keys and values go, and in what form.
 struct CachePlace {
   const KvFormat* format;
@@ -76,7 +79,7 @@ class Program {
   // For a model that is split over processes. The function is given the number of rows.
   void exchange(std::function<void(int)> function);
   // A part of a model may have no embedding to tell this from.
-  void set_vocabulary(int size) { vocabulary_ = size; }
+  void set_vocabulary(int size);
 
   std::vector<Drawn> run(const Batch& batch, std::vector<Timing>* timings = nullptr);
 
@@ -106,7 +109,7 @@ class Program {
   const PagePool pages_, slow_pages_;
   bool evicts_ = false;
   int vocabulary_ = 0;
-  int positions_ = INT32_MAX;
+  int positions_ = kMaxSize;
   const Schedule schedule_;
   ThreadPool& pool_;
   Attention attention_;

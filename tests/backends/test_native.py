@@ -6,6 +6,7 @@ import pytest
 from plancha import _native
 from plancha.backends import kv_layout
 from plancha.backends.batch import Batch, Chunk, Draw, Sampling
+from plancha.kv.retention import Retention
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.logits import all_logits, open_model, reference
@@ -72,6 +73,8 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
         (Batch([Chunk([5], 0, [80])], []), "no such page"),
         (Batch([Chunk([5], 32, [0])], []), "has no page"),
         (Batch([Chunk([5], -1, [0])], []), "has no page"),
+        (Batch([Chunk([5, 5], 2**31 - 1, [0])], []), "no embedding"),
+        (Batch([Chunk([5], 0, [0], retention=Retention(1, 2**31 - 2))], []), "bad retention"),
         (Batch([Chunk([5] * 257, 0, range(9))], []), "too large"),
         (Batch([Chunk([5], 0, [0])], [], [(0, 80)]), "no such page"),
         (Batch([Chunk([5], 0, [0])], [Draw(0, allowed=b"1")]), "mask is too short"),
@@ -84,6 +87,16 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
 def test_a_bad_batch_is_an_error_not_a_crash(tiny_model, batch, complaint):
     with pytest.raises(ValueError, match=complaint):
         native(open_model(tiny_model)).run(batch)
+
+
+def test_a_size_that_would_overflow_is_refused():
+    with pytest.raises(ValueError, match="at most 256"):
+        _native.slab_bytes("F16", 2**28)
+
+
+def test_the_vocabulary_cannot_outgrow_its_embedding(tiny_model):
+    with pytest.raises(ValueError, match="vocabulary"):
+        native(open_model(tiny_model))._program.set_vocabulary(1 << 20)
 
 
 def test_the_kernels_are_built_for_the_layouts_constants():
