@@ -5,6 +5,8 @@ project(plancha_check LANGUAGES CXX)
 add_subdirectory(../../csrc core)
 add_executable(check check.cpp)
 target_link_libraries(check PRIVATE plancha_core)
+add_executable(fuzz fuzz.cpp)
+target_link_libraries(fuzz PRIVATE plancha_core)
 
 # Instruction sets that this CPU may lack, rebuilt on SIMDe's emulation of them.
 if(EMULATE_X86)

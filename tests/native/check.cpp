@@ -4,14 +4,11 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdio>
-#include <cstring>
-#include <deque>
 #include <numeric>
 #include <random>
 #include <string>
 
-#include "runtime/dispatch.h"
-#include "runtime/program.h"
+#include "network.h"
 
 namespace plancha {
 
@@ -23,20 +20,12 @@ namespace emulated_avx512vnni { extern const Kernels kKernels; }
 
 namespace {
 
-using Floats = std::vector<float>;
-
 const Kernels& kPortable = find_kernels("portable");
-constexpr Activation kSilu = {1, 0, HUGE_VALF, 0};
-constexpr Schedule kSchedule = {12, 8 << 10, 5, 4096, 16};
 int checks = 0, failures = 0;
 
 void expect(bool holds, const std::string& what) {
   ++checks;
   if (!holds) ++failures, std::printf("FAILED: %s\n", what.c_str());
-}
-
-bool same_bits(const Floats& a, const Floats& b) {
-  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
 }
 
 Floats read_row(const Kernels& kernels, const char* format, const Matrix& matrix, int row) {
@@ -45,44 +34,15 @@ Floats read_row(const Kernels& kernels, const char* format, const Matrix& matrix
   return values;
 }
 
-// Random bytes, but for the top byte of each scale or float, which gives it a moderate size.
-std::vector<std::byte> random_weights(const WeightFormat& format, int rows, int columns) {
-  std::mt19937 random(1);
-  const size_t block_bytes = size_t(format.block_bytes) * kPanel;
-  const size_t blocks = size_t(ceil_div(rows, kPanel)) * ceil_div(columns, format.block_columns);
-  std::vector<std::byte> bytes(blocks * block_bytes);
-  const std::string name = format.name;
-  const bool is_float = name == "F32" || name == "F16" || name == "BF16";
-  for (std::byte* block = bytes.data(); block < bytes.data() + bytes.size(); block += block_bytes) {
-    const auto moderate = [&](size_t from, size_t count, size_t size) {
-      for (size_t i = 1; i <= count; ++i)
-        block[from + i * size - 1] =
-            std::byte((size == 1 ? 125 : 0x3c) + random() % 2 + (size > 1) * (random() & 0x80));
-    };
-    std::generate_n(block, block_bytes, [&] { return std::byte(random()); });
-    if (is_float)
-      moderate(0, kPanel * kPanel, format.block_bytes / kPanel);
-    else if (name == "MXFP4")
-      moderate(0, kPanel, 1);
-    else if (name == "Q6_K")
-      moderate(block_bytes - 2 * kPanel, kPanel, 2);
-    else if (name[0] == 'Q' || name.starts_with("IQ"))
-      moderate(0, (name.ends_with("_1") || name.ends_with("_K") ? 2 : 1) * kPanel, 2);
-    else
-      moderate(0, kPanel, 4);
-  }
-  return bytes;
-}
-
 void check_format(const Kernels& kernels, const WeightFormat& format) {
   constexpr int kRows = 45, kColumns = 288, kTokens = 27;
   const std::string label = std::string(kernels.name) + " " + format.name;
-  const std::vector<std::byte> weights = random_weights(format, kRows, kColumns);
+  std::mt19937 random(2);
+  const std::vector<std::byte> weights = random_weights(format, kRows, kColumns, random);
   const Matrix matrix{weights.data(), kColumns};
 
   // Whole numbers up to 127, with one of 127 under every scale, lose nothing as int8.
   const bool halves_by_pairs = label.find("vnni") == label.npos && !label.starts_with("neon");
-  std::mt19937 random(2);
   Floats x(kTokens * kColumns);
   for (size_t i = 0; i < x.size(); ++i) {
     const int code = i % 16 == 0 || i % 16 == 2 || i < kColumns ? 127 : int(random() % 255) - 127;
@@ -128,20 +88,6 @@ void check_format(const Kernels& kernels, const WeightFormat& format) {
     expect(same_bits(multiply(chunk), whole), label + " in chunks of " + std::to_string(chunk));
 }
 
-enum class Policy { kSliding, kHeavyHitters, kFetching };
-
-struct Cache {
-  const char* format;
-  int head_dim, window;
-  Policy policy;
-  Retention retention;
-};
-
-size_t slab_bytes(const Cache& cache) {
-  return find_kv_format(kPortable, cache.format).token_bytes(cache.head_dim) * kPageTokens +
-         (cache.policy == Policy::kHeavyHitters ? sizeof(HeavyHitters::Ledger) : 0);
-}
-
 // The same inputs give the same bytes everywhere, so only rounding in the sums can differ.
 void check_kv_format(const Kernels& kernels, const KvFormat& format, int dims) {
   constexpr int kKeys = 70, kQueries = 13;
@@ -182,171 +128,37 @@ void check_kv_format(const Kernels& kernels, const KvFormat& format, int dims) {
              std::to_string(dims));
 }
 
-// A layer with every op in it, with random weights.
-class Network {
- public:
-  static constexpr int kTokens = 300, kVocabulary = 77, kWidth = 50, kInner = 35;
-  static constexpr int kPages = ceil_div(kTokens, kPageTokens);
-
-  Network(const Kernels& kernels, int threads, int chunk, const Cache& cache)
-      : chunk_(chunk),
-        retention_(cache.retention),
-        pages_(filled(2 * slab_bytes(cache))),
-        slow_pages_(filled(2 * slab_bytes(cache))),
-        pool_(threads),
-        program_(kernels, pool_, kSchedule, chunk, {pages_.data(), kPages, pages_.size() / kPages},
-                 {slow_pages_.data(), kPages, pages_.size() / kPages}) {
-    const int head_dim = cache.head_dim;
-    Program& p = program_;
-    const int q_width = 6 * head_dim, kv_width = 2 * head_dim;
-    const Rows embedded = rows(kWidth), placed = rows(kWidth), x = rows(kWidth), h = rows(kWidth);
-    p.embed(linear(kVocabulary, kWidth).weights, 7, embedded);
-    p.embed_positions(linear(kTokens, kWidth).weights, placed);
-    p.add(embedded, placed, x);
-    p.norm(x, {vector(kWidth), vector(kWidth), kWidth, 1e-5f}, h);
-
-    const Rows q = rows(q_width), k = rows(kv_width), v = rows(kv_width), normed = rows(q_width);
-    const Rows turned = rows(q_width), mixed = rows(q_width), turns = rows(head_dim - 2);
-    p.project(h, {{linear(q_width, kWidth), Finish::kStore, kSilu, {}, q},
-                  {linear(kv_width, kWidth), Finish::kStore, kSilu, {}, k},
-                  {linear(kv_width, kWidth), Finish::kActivate, {1.6f, 0.07f, 3, 0}, {}, v}});
-    p.norm(q, {vector(head_dim), nullptr, head_dim, 1e-5f}, normed);
-    p.turns({vector(head_dim / 2 - 1), size_t(head_dim / 2 - 1)}, 1.1f, turns);
-    p.rotate(normed, turns, head_dim, turned);
-    const Rows spread = rows(q_width), rebased = rows(q_width);
-    p.hadamard(turned, head_dim & -head_dim, spread);
-    p.rebase(spread, floats(head_dim * head_dim, 1.5f / std::sqrt(float(head_dim))), head_dim,
-             rebased);
-    const KvFormat& format = find_kv_format(kernels, cache.format);
-    const CachePlace place{&format, head_dim, 0, floats(kv_width, 1),
-                           floats(format.has_centroids ? 2 * kCentroids * kv_width : 0, 1)};
-    const AttentionRule rule{1 / std::sqrt(float(head_dim)), cache.window, vector(6)};
-    const AttentionCall call{rebased, k, v, place, rule, mixed};
-    if (cache.policy == Policy::kSliding) p.attend(call);
-    if (cache.policy == Policy::kHeavyHitters) p.attend_heavy_hitters(call);
-    if (cache.policy == Policy::kFetching)
-      p.attend_fetched(call, {&find_kv_format(kernels, "SKETCH"), 3, 0}, floats(3 * kv_width, 1));
-    const Rows attended = rows(kWidth), scores = rows(5), y = rows(kWidth), picked = rows(kWidth);
-    p.project(mixed, {{linear(kWidth, q_width), Finish::kAdd, kSilu, x, attended}});
-
-    // Routed from the embeddings, which every instruction set computes almost alike.
-    p.project(x, {{linear(5, kWidth), Finish::kStore, kSilu, {}, scores}});
-    Experts experts{{}, {}, {}, {1.7f, 0, 2, 1}, 2, true};
-    for (int i = 0; i < 5; ++i) {
-      experts.gates.push_back(linear(kInner, kWidth));
-      experts.ups.push_back(linear(kInner, kWidth));
-      experts.downs.push_back(linear(kWidth, kInner));
+Floats run_network(const Kernels& kernels, int threads, int chunk, const Cache& cache) {
+  constexpr Shape kShape;
+  Network network(kernels, threads, chunk, cache, kShape);
+  Floats out;
+  std::vector<int> table(kShape.pages);
+  std::iota(table.rbegin(), table.rend(), 0);
+  for (int first = 0; first < kShape.positions; first += chunk) {
+    Batch batch{{}, {table}, {}, {}, {network.adapter()}, {cache.retention}};
+    for (int at = first; at < std::min(first + chunk, kShape.positions); ++at) {
+      const Sampling sampling{at % 3 * 0.5f, 0.9f, 0.01f, at % 9, 1.2f, 0.1f, 0.1f, 5, {{76, 1.f}}};
+      const std::vector<uint8_t> allowed(at % 2 * 10, 0xf7);
+      batch.tokens.push_back({at * at % kShape.vocabulary, at, 0});
+      batch.draws.push_back({at - first, sampling, 0, 3, allowed, {1}, {2, 76}, {3, 3}});
     }
-    p.mix_experts(attended, scores, experts, attended, y);
-    p.select({{y, picked}});
-    logits_ = rows(kVocabulary);
-    p.project(picked, {{linear(kVocabulary, kWidth), Finish::kStore, kSilu, {}, logits_}});
-    p.sample(logits_);
-    for (const auto& [inputs, outputs] : {std::pair{kWidth, q_width},
-                                          {kWidth, kv_width},
-                                          {kWidth, kv_width},
-                                          {q_width, kWidth},
-                                          {kWidth, 5},
-                                          {kWidth, kVocabulary}}) {
-      const int rank = outputs == 5 ? 0 : 3;
-      adapter_.push_back({small_rows(rank, inputs), small_rows(rank, outputs), rank, padded(inputs),
-                          padded(outputs)});
-    }
+    std::ranges::copy(network.run(batch), std::back_inserter(out));
   }
-
-  // Each token's logits, then the logprob of a token sampled from them.
-  Floats run() {
-    Floats out;
-    std::vector<int> table(kPages);
-    std::iota(table.rbegin(), table.rend(), 0);
-    for (int first = 0; first < kTokens; first += chunk_) {
-      Batch batch{{}, {table}, {}, {}, {&adapter_}, {retention_}};
-      for (int at = first; at < std::min(first + chunk_, kTokens); ++at) {
-        const Sampling sampling{at % 3 * 0.5f, 0.9f, 0.01f, at % 9,     1.2f,
-                                0.1f,          0.1f, 5,     {{76, 1.f}}};
-        batch.tokens.push_back({at * at % kVocabulary, at, 0});
-        batch.draws.push_back({at - first,
-                               sampling,
-                               0,
-                               3,
-                               std::vector<uint8_t>(at % 2 * 10, 0xf7),
-                               {1},
-                               {2, 76},
-                               {3, 3}});
-      }
-      int row = 0;
-      for (const Drawn& drawn : program_.run(batch)) {
-        out.insert(out.end(), logits_[row], logits_[row] + kVocabulary);
-        out.push_back(drawn.token >= 0 ? drawn.top[0].second : NAN);
-        ++row;
-      }
-    }
-    return out;
-  }
-
- private:
-  float* vector(int size) {
-    Floats& values = memory_.emplace_back(size);
-    for (float& value : values) value = float(random_() % 2001) / 1000 - 1;
-    return values.data();
-  }
-
-  std::span<float> floats(int size, float scale) {
-    const std::span values(vector(size), size);
-    for (float& value : values) value *= scale;
-    return values;
-  }
-
-  // With NaNs, as a stale page may hold.
-  static std::vector<std::byte> filled(size_t page_bytes) {
-    return std::vector(kPages * page_bytes, std::byte(0xff));
-  }
-
-  float* small_rows(int count, int width) {
-    float* values = vector(count * padded(width));
-    for (int i = 0; i < count * padded(width); ++i)
-      values[i] *= i % padded(width) < width ? 0.1f : 0;
-    return values;
-  }
-
-  Rows rows(int width) { return {memory_.emplace_back(chunk_ * padded(width)).data(), width}; }
-
-  Linear linear(int outputs, int inputs) {
-    float* values = vector(padded(outputs) * padded(inputs));
-    float* bias = vector(padded(outputs));
-    for (int i = 0; i < padded(outputs) * padded(inputs); ++i) {
-      const int row = i / kPanel / padded(inputs) * kPanel + i % kPanel;
-      const bool is_padding = row >= outputs || i / kPanel % padded(inputs) >= inputs;
-      values[i] *= is_padding ? 0 : 2 / std::sqrt(float(inputs));
-    }
-    std::fill(bias + outputs, bias + padded(outputs), 0.f);
-    const Matrix matrix{reinterpret_cast<std::byte*>(values), padded(inputs)};
-    return {{&find_format(program_.kernels(), "F32"), matrix, outputs}, bias};
-  }
-
-  int chunk_;
-  Retention retention_;
-  std::mt19937 random_{3};
-  std::deque<Floats> memory_;
-  std::vector<std::byte> pages_, slow_pages_;
-  ThreadPool pool_;
-  Program program_;
-  Rows logits_;
-  Adapter adapter_;
-};
+  return out;
+}
 
 void check_network(const Kernels& kernels, const Cache& cache) {
   const std::string label = std::string(kernels.name) + " network, " + cache.format + " heads of " +
                             std::to_string(cache.head_dim);
-  const Floats whole = Network(kernels, 1, 300, cache).run();
+  const Floats whole = run_network(kernels, 1, 300, cache);
   // With few bits or with tokens to choose, a last bit's difference can change a code or a choice.
   if (cache.policy == Policy::kSliding && cache.format == std::string("F16"))
-    expect(std::ranges::equal(whole, Network(kPortable, 1, 300, cache).run(),
+    expect(std::ranges::equal(whole, run_network(kPortable, 1, 300, cache),
                               [](float a, float b) { return a == b || std::abs(a - b) < 3e-3f; }),
            label + " matches the portable kernels");
   expect(std::ranges::none_of(whole, [](float x) { return std::isnan(x); }), label + " has no NaN");
   for (int chunk : {1, 7, 50})
-    expect(same_bits(Network(kernels, 3, chunk, cache).run(), whole),
+    expect(same_bits(run_network(kernels, 3, chunk, cache), whole),
            label + " in chunks of " + std::to_string(chunk));
 }
 

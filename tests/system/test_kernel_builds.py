@@ -1,4 +1,4 @@
-"""tests/native/check.cpp, built for other CPUs and under sanitisers."""
+"""tests/native, built for other CPUs and under sanitisers."""
 
 import os
 import platform
@@ -13,21 +13,46 @@ from tests.support.backends import INSTRUCTION_SETS
 pytestmark = pytest.mark.parallel
 
 SOURCE = Path(__file__).parents[1] / "native"
+QUICK_CASES = 20
 
 
-def checked_instruction_sets(folder, *definitions, emulator=()):
+def build(folder, *definitions, targets=("check",)):
     subprocess.run(
         ["cmake", "-S", SOURCE, "-B", folder, *(f"-D{each}" for each in definitions)], check=True
     )
-    subprocess.run(["cmake", "--build", folder, "-j", str(os.cpu_count())], check=True)
+    jobs = str(os.cpu_count())
+    subprocess.run(["cmake", "--build", folder, "-j", jobs, "--target", *targets], check=True)
+    return folder
+
+
+def checked_instruction_sets(folder, emulator=()):
     result = subprocess.run([*emulator, folder / "check"], stdout=subprocess.PIPE, text=True)
     assert result.returncode == 0, result.stdout
     return [line.split()[1] for line in result.stdout.splitlines() if line.startswith("checked")]
 
 
-def test_odd_shapes_under_address_sanitizer(tmp_path):
-    flags = "CMAKE_CXX_FLAGS=-O0 -fsanitize=address"
-    assert checked_instruction_sets(tmp_path, flags) == INSTRUCTION_SETS
+@pytest.fixture(scope="module")
+def sanitised(tmp_path_factory):
+    # The two checks that are left out would slow the build, and ASan catches what they lead to.
+    flags = (
+        "CMAKE_CXX_FLAGS=-O0 -fsanitize=address,undefined,float-cast-overflow "
+        "-fno-sanitize=null,pointer-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
+    )
+    return build(tmp_path_factory.mktemp("sanitised"), flags, targets=["check", "fuzz"])
+
+
+def test_odd_shapes_under_sanitisers(sanitised):
+    assert checked_instruction_sets(sanitised) == INSTRUCTION_SETS
+
+
+def test_random_programs_under_sanitisers(sanitised):
+    """FUZZ_SECONDS lengthens the run, and FUZZ_SEED is the seed of its first case."""
+    extent = os.getenv("FUZZ_SEED", "0"), str(QUICK_CASES), os.getenv("FUZZ_SECONDS", "0")
+    result = subprocess.run([sanitised / "fuzz", *extent], stdout=subprocess.PIPE, text=True)
+    cases = result.stdout.splitlines()
+    print(len(cases), "cases")
+    assert result.returncode == 0, cases[-2:]
+    assert {case.split()[-1] for case in cases} == set(INSTRUCTION_SETS)
 
 
 @pytest.mark.skipif(
@@ -42,9 +67,10 @@ def test_neon_under_qemu(tmp_path):
         "CMAKE_BUILD_TYPE=Release",
         "CMAKE_EXE_LINKER_FLAGS=-static",
     ]
+    build(tmp_path, *definitions)
     for cpu, expected in {"neoverse-n1": ["neon", "portable"], "cortex-a53": ["portable"]}.items():
         emulator = ["qemu-aarch64", "-cpu", cpu]
-        assert checked_instruction_sets(tmp_path, *definitions, emulator=emulator) == expected
+        assert checked_instruction_sets(tmp_path, emulator) == expected
 
 
 @pytest.mark.skipif(
@@ -52,5 +78,5 @@ def test_neon_under_qemu(tmp_path):
     reason="needs libsimde-dev",
 )
 def test_avx512_and_vnni_through_simde(tmp_path):
-    checked = checked_instruction_sets(tmp_path, "EMULATE_X86=ON", "CMAKE_CXX_FLAGS=-O0")
+    checked = checked_instruction_sets(build(tmp_path, "EMULATE_X86=ON", "CMAKE_CXX_FLAGS=-O0"))
     assert checked == ["emulated_avxvnni", "emulated_avx512", "emulated_avx512vnni"]
