@@ -59,6 +59,7 @@ def test_a_config_we_cannot_honour(tiny_model, tmp_path, changes, complaint):
         ("config.json", None, "has no config.json"),
         ("config.json", b'{"a": ', "not valid JSON"),
         ("config.json", b"[" * 100_000, "not valid JSON"),
+        ("tokenizer_config.json", rb'{"eos_token": "\ud800"}', "not valid JSON"),
         ("config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b'{"top_p": 9}', "generation_config.json: top_p must be"),
         ("tokenizer.json", None, "has no tokenizer.json"),
