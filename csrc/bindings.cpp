@@ -50,6 +50,13 @@ Value field(nb::handle object, const char* name) {
   return nb::cast<Value>(object.attr(name));
 }
 
+// Borrows from immutable bytes, which the batch keeps alive.
+template <class Value>
+std::span<const Value> packed_field(nb::handle object, const char* name) {
+  const auto bytes = field<nb::bytes>(object, name);
+  return {static_cast<const Value*>(bytes.data()), bytes.size() / sizeof(Value)};
+}
+
 Sampling read_sampling(nb::handle sampling) {
   return {.temperature = field<float>(sampling, "temperature"),
           .top_p = field<float>(sampling, "top_p"),
@@ -59,8 +66,8 @@ Sampling read_sampling(nb::handle sampling) {
           .frequency_penalty = field<float>(sampling, "frequency_penalty"),
           .presence_penalty = field<float>(sampling, "presence_penalty"),
           .seed = field<uint64_t>(sampling, "seed"),
-          .logit_bias = field<std::vector<std::pair<int, float>>>(sampling, "logit_bias"),
-          .only = field<std::vector<int>>(sampling, "only")};
+          .logit_bias = packed_field<Bias>(sampling, "logit_bias"),
+          .only = packed_field<int>(sampling, "only")};
 }
 
 Draw read_draw(nb::handle draw) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
@@ -21,13 +22,18 @@ struct Token {
   int sequence;  // an index into Batch::page_tables
 };
 
+struct Bias {
+  int token;
+  float bias;
+};
+
 struct Sampling {
   float temperature, top_p, min_p;
   int top_k;
   float repetition_penalty, frequency_penalty, presence_penalty;
   uint64_t seed;
-  std::vector<std::pair<int, float>> logit_bias;
-  std::vector<int> only = {};
+  std::span<const Bias> logit_bias = {};
+  std::span<const int> only = {};
 };
 
 struct Draw {

@@ -5,7 +5,7 @@ import pytest
 
 from plancha import _native
 from plancha.backends import kv_layout
-from plancha.backends.batch import Batch, Chunk, Draw, Sampling
+from plancha.backends.batch import Batch, Chunk, Draw, Sampling, pack_biases
 from plancha.kv.retention import Retention
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
@@ -81,7 +81,10 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
         (Batch([Chunk([5], 0, [0])], [Draw(1)]), "has no token"),
         (Batch([Chunk([5], 0, [0])], [Draw(0, token=300)]), "no such token"),
         (Batch([Chunk([5], 0, [0])], [Draw(0, Sampling(), banned=[300])]), "no such token"),
-        (Batch([Chunk([5], 0, [0])], [Draw(0, Sampling(logit_bias=[(300, 1)]))]), "no such token"),
+        (
+            Batch([Chunk([5], 0, [0])], [Draw(0, Sampling(logit_bias=pack_biases({300: 1})))]),
+            "no such token",
+        ),
     ],
 )
 def test_a_bad_batch_is_an_error_not_a_crash(tiny_model, batch, complaint):

@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plancha.backends.batch import Batch, Chunk, Draw, Sampling
+from plancha.backends.batch import Batch, Chunk, Draw, Sampling, pack_biases, pack_tokens
 from plancha.backends.reference_sampler import draw_token
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
@@ -52,9 +52,9 @@ draws = st.builds(
         repetition_penalty=st.sampled_from([1, 0.5, 2]),
         frequency_penalty=st.sampled_from([0, -2, 0.5]),
         presence_penalty=st.sampled_from([0, -2, 1]),
-        logit_bias=st.dictionaries(ids, st.sampled_from([-100.0, 3.0])).map(lambda d: [*d.items()]),
+        logit_bias=st.dictionaries(ids, st.sampled_from([-100.0, 3.0])).map(pack_biases),
         seed=st.integers(0, 2**64 - 1),
-        only=st.sampled_from([(), (2, 2, 9, 500)]),
+        only=st.sampled_from([(), (2, 2, 9, 500)]).map(pack_tokens),
     ),
     logprobs=st.none() | st.integers(0, 20),
     allowed=st.sampled_from([b"", b"\x55" * 126, b"\x06" + bytes(125)]),

@@ -44,7 +44,11 @@ struct Random : std::mt19937 {
   }
 };
 
-Draw random_draw(Random& random, int vocabulary) {
+// It borrows the two lists.
+Draw random_draw(Random& random, int vocabulary, std::vector<Bias>& biases,
+                 std::vector<int>& only) {
+  only = random.ids(vocabulary);
+  for (int token : random.ids(vocabulary)) biases.push_back({token, random.usually(1)});
   Sampling sampling{.temperature = random.usually(random.among({0.f, 0.7f, 2.f})),
                     .top_p = random.usually(random.among({1.f, 0.9f, 1e-9f})),
                     .min_p = random.usually(random.among({0.f, 0.f, 0.1f, 1.f})),
@@ -53,10 +57,8 @@ Draw random_draw(Random& random, int vocabulary) {
                     .frequency_penalty = random.usually(0.1f),
                     .presence_penalty = random.usually(0.1f),
                     .seed = random(),
-                    .logit_bias = {},
-                    .only = random.ids(vocabulary)};
-  for (int token : random.ids(vocabulary))
-    sampling.logit_bias.emplace_back(token, random.usually(1));
+                    .logit_bias = biases,
+                    .only = only};
   std::vector<uint8_t> allowed(random.one_in(3) ? ceil_div(vocabulary, 8) : 0);
   if (!random.one_in(5)) scramble(std::as_writable_bytes(std::span(allowed)), random);
   return {.row = 0,
@@ -71,7 +73,7 @@ Draw random_draw(Random& random, int vocabulary) {
 }
 
 bool may_be_drawn(int token, const Draw& draw) {
-  const std::vector<int>& only = draw.sampling->only;
+  const std::span<const int> only = draw.sampling->only;
   return (draw.allowed.empty() || draw.allowed[token / 8] >> token % 8 & 1) &&
          !std::ranges::count(draw.banned, token) &&
          (only.empty() || std::ranges::count(only, token));
@@ -82,7 +84,7 @@ bool must_succeed(const Draw& draw, int vocabulary) {
   if (!draw.sampling) return false;
   const Sampling& s = *draw.sampling;
   const auto within = [](float x, float low, float high) { return x >= low && x <= high; };
-  const auto is_usual = [&](const auto& bias) { return within(bias.second, -100, 100); };
+  const auto is_usual = [&](const auto& bias) { return within(bias.bias, -100, 100); };
   return within(s.temperature, 0, 2) && within(s.top_p, 1e-45f, 1) && within(s.min_p, 0, 1) &&
          within(s.repetition_penalty, 1e-45f, 1e30f) && within(s.frequency_penalty, -2, 2) &&
          within(s.presence_penalty, -2, 2) && std::ranges::all_of(s.logit_bias, is_usual) &&
@@ -103,7 +105,9 @@ void fuzz_sampler(const Kernels& kernels, Random& random) {
     const int rarity = random.among({1, 2, vocabulary, 1 << 20, 1 << 20});
     for (float& logit : logits)
       logit = random.one_in(rarity) ? odd : spread * float(random.between(-999, 999));
-    const Draw draw = random_draw(random, vocabulary);
+    std::vector<Bias> biases;
+    std::vector<int> only;
+    const Draw draw = random_draw(random, vocabulary, biases, only);
     const bool are_finite = std::ranges::all_of(logits, [](float x) { return std::isfinite(x); });
     try {
       const Drawn drawn = program.run({{{0, 0, 0}}, {{0}}, {draw}, {}})[0];

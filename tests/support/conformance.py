@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from plancha.backends.batch import Batch, Chunk, Draw, LowRank, Sampling
+from plancha.backends.batch import Batch, Chunk, Draw, LowRank, Sampling, pack_biases, pack_tokens
 from plancha.backends.calibration import Calibration
 from plancha.backends.kv_layout import CENTROIDS, KV_FORMATS, KvLayout
 from plancha.backends.ops import (
@@ -372,9 +372,9 @@ def draw(subject):
         "repetition_penalty": [1, 2],
         "frequency_penalty": [0, 0.5],
         "presence_penalty": [0, -2],
-        "logit_bias": [(), [(7, 3.0), (900, -100.0)]],
+        "logit_bias": [b"", pack_biases({7: 3.0, 900: -100.0})],
         "seed": [0, 2**63 + 5],
-        "only": [(), (), (2, 2, 9, 500)],
+        "only": [b"", b"", pack_tokens([2, 2, 9, 500])],
     }
     draws = [
         Draw(

@@ -1,11 +1,15 @@
 """One step's work for a back end, and its results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from plancha.backends.ops import Linear
 from plancha.weights.formats import Floats
+
+BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
 
 
 class Retention(Protocol):
@@ -52,9 +56,18 @@ class Sampling:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: Sequence[tuple[int, float]] = ()
     seed: int = 0
-    only: Sequence[int] = ()  # if not empty, no other token is chosen
+    # These can be as long as the vocabulary, so they are packed once and every draw borrows them.
+    logit_bias: bytes = b""  # from `pack_biases`
+    only: bytes = b""  # from `pack_tokens`; if not empty, no other token is chosen
+
+
+def pack_biases(biases: Mapping[int, float]) -> bytes:
+    return np.fromiter(biases.items(), BIAS).tobytes()
+
+
+def pack_tokens(tokens: Iterable[int]) -> bytes:
+    return np.fromiter(tokens, np.int32).tobytes()
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import Draw, Drawn, Sampling
+from plancha.backends.batch import BIAS, Draw, Drawn, Sampling
 from plancha.weights.formats import Floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -33,14 +33,15 @@ def draw_token(logits: Floats, draw: Draw, position: int) -> Drawn:
 
 def _adjust(raw: Floats, draw: Draw, sampling: Sampling) -> Floats:
     logits = raw.copy()
-    for token, bias in sampling.logit_bias:
-        logits[token] += bias
+    biases = np.frombuffer(sampling.logit_bias, BIAS)
+    logits[biases["token"]] += biases["bias"]
     seen, penalty = list({*draw.prompt, *draw.output}), sampling.repetition_penalty
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     counts = np.bincount(np.array(draw.output, np.intp), minlength=len(logits))
     logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if sampling.only:
-        logits[np.setdiff1d(np.arange(len(logits)), sampling.only)] = -np.inf
+        only = np.frombuffer(sampling.only, np.int32)
+        logits[np.setdiff1d(np.arange(len(logits)), only)] = -np.inf
     logits[list(draw.banned)] = -np.inf
     return logits
 

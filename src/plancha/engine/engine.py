@@ -9,7 +9,17 @@ from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, cast
 
-from plancha.backends.batch import Backend, Batch, Chunk, Draw, Drawn, Sampling, Tapped
+from plancha.backends.batch import (
+    Backend,
+    Batch,
+    Chunk,
+    Draw,
+    Drawn,
+    Sampling,
+    Tapped,
+    pack_biases,
+    pack_tokens,
+)
 from plancha.cooperation import checkpoint
 from plancha.engine.adapters import Adapter, AdapterCache
 from plancha.engine.options import EngineOptions
@@ -279,7 +289,8 @@ class Engine:
         return Batch(chunks, draws, plan.page_copies), askers
 
     def _sampling(self, params: SamplingParams) -> Sampling:
-        biases = params.logit_bias or {}
+        self.checked_ids(biases := params.logit_bias or {}, "logit_bias")
+        only = self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")
         return Sampling(
             temperature=float(params.temperature and max(params.temperature, MIN_TEMPERATURE)),
             top_k=int(params.top_k) if 0 < params.top_k < self.vocab_size else 0,
@@ -288,12 +299,8 @@ class Engine:
             repetition_penalty=float(params.repetition_penalty),
             frequency_penalty=float(params.frequency_penalty),
             presence_penalty=float(params.presence_penalty),
-            logit_bias=list(
-                zip(
-                    self.checked_ids(biases, "logit_bias"), map(float, biases.values()), strict=True
-                )
-            ),
-            only=list({*self.checked_ids(params.allowed_token_ids or (), "allowed_token_ids")}),
+            logit_bias=pack_biases(biases),
+            only=pack_tokens(set(only)),
         )
 
     def _check_lengths(self, prompt_length: int, params: SamplingParams) -> None:

@@ -9,7 +9,6 @@ from typing import Literal
 from plancha.backends.batch import Draw, Drawn, Sampling
 from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
-from plancha.engine.masks import Constraint as Constraint
 from plancha.engine.masks import Masks
 from plancha.engine.params import SamplingParams
 from plancha.engine.scheduler import Sequence

@@ -3,14 +3,14 @@
 Weights are summed as integers, whose total is the same in any order, and so in any batch.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from plancha.backends.batch import Draw, Drawn, Sampling
+from plancha.backends.batch import BIAS, Draw, Drawn, Sampling
 
 # Sorting takes tens of bytes for each logit, so draws are made this many at a time.
 DRAWS_AT_ONCE = 64
@@ -52,18 +52,21 @@ def _forbidden(draws: Sequence[Draw], logits: torch.Tensor) -> torch.Tensor:
 
 
 def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """Each of these maps a place among all the logits to a number."""
-    biases: dict[int, float] = {}
+    # The rows that share each packed list.
+    biased: dict[bytes, list[int]] = defaultdict(list)
+    limited: dict[bytes, list[int]] = defaultdict(list)
+    # Each of these maps a place among all the logits to a number.
     factors: dict[int, float] = {}
     fines: dict[int, float] = {}
-    spared: dict[int, float] = {}
     banned: dict[int, float] = {}
-    limited = []
     for row, draw in enumerate(draws):
         if not (rule := draw.sampling):
             continue
         first = row * raw.shape[1]
-        biases |= {first + token: bias for token, bias in rule.logit_bias}
+        if rule.logit_bias:
+            biased[rule.logit_bias].append(row)
+        if rule.only:
+            limited[rule.only].append(row)
         if rule.repetition_penalty != 1:
             seen = {*draw.prompt, *draw.output}
             factors |= {first + token: rule.repetition_penalty for token in seen}
@@ -72,26 +75,25 @@ def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
                 first + token: rule.frequency_penalty * count + rule.presence_penalty
                 for token, count in Counter(draw.output).items()
             }
-        limited += [row] * bool(rule.only)
-        spared |= {first + token: 0 for token in rule.only}
         banned |= {first + token: -torch.inf for token in draw.banned}
 
-    def spare(kept: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        logits[limited] = -torch.inf
-        return kept
-
+    logits = raw.clone() if biased or limited or factors or fines or banned else raw
+    for packed, rows in biased.items():
+        biases, dense = np.frombuffer(packed, BIAS), np.zeros(raw.shape[1])
+        dense[biases["token"]] = biases["bias"]
+        logits[rows] += _put(dense, np.float32, raw)
     edits: list[tuple[dict[int, float], Any]] = [
-        (biases, torch.add),
         (factors, lambda x, factor: torch.where(x > 0, x / factor, x * factor)),
         (fines, torch.sub),
-        (spared, spare),
         (banned, lambda _, lowest: lowest),
     ]
-    logits = raw.clone() if any(numbers for numbers, _ in edits) else raw
     for numbers, edit in edits:
         if numbers:
             flat, places = logits.view(-1), _put([*numbers], np.int64, raw)
             flat[places] = edit(flat[places], _put([*numbers.values()], np.float32, raw))
+    for packed, rows in limited.items():
+        is_other = np.isin(np.arange(raw.shape[1]), np.frombuffer(packed, np.int32), invert=True)
+        logits[rows] = logits[rows].masked_fill(_put(is_other, np.bool_, raw), -torch.inf)
     return logits
 
 

@@ -99,7 +99,7 @@ class ModelDrafter:
         return fits and max(request.tokens) < self._engine.vocab_size
 
     def _shadow(self, request: Request, most: int) -> Request:
-        sampling = replace(request.sampling, logit_bias=(), only=())
+        sampling = replace(request.sampling, logit_bias=b"", only=b"")
         return Request(
             request.tokens.copy(),
             root=request.root,
