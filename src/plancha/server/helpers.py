@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 _MAX_JOBS = 64  # that have begun
 _TURN_SECONDS = 0.01
+# A job that gives way may hold a lock for which those with the turns are waiting. So after this
+# long, it goes on without a turn.
+_PATIENCE_SECONDS = 0.25
 
 
 class Helpers:
@@ -34,21 +37,24 @@ class Helpers:
             is_unwanted.set()
 
     def _job(self, is_unwanted: threading.Event, work: Callable[..., T], arguments: Any) -> T:
-        began = 0.0
+        has_turn, began = self._turns.acquire(), time.monotonic()
 
         def give_way() -> None:
-            nonlocal began
+            nonlocal has_turn, began
             if (seconds := time.monotonic() - began) > _TURN_SECONDS:
-                self._turns.release()
+                if has_turn:
+                    self._turns.release()
                 # Resting for as long as it has worked leaves the streams most of their speed.
                 is_unwanted.wait(seconds if self._is_engine_busy() else 0.001)
-                self._turns.acquire()
+                has_turn = self._turns.acquire(timeout=_PATIENCE_SECONDS)
                 began = time.monotonic()
             if is_unwanted.is_set():
                 raise CancelledError
 
         on_checkpoint.set(give_way)
-        with self._turns:
-            began = time.monotonic()
+        try:
             give_way()
             return work(*arguments)
+        finally:
+            if has_turn:
+                self._turns.release()
