@@ -14,10 +14,10 @@ from pathlib import Path
 import click
 
 from plancha import PlanchaError, machine
-from plancha.lab.endpoint import Endpoint, Json
-from plancha.lab.load import run_load, summarise
-from plancha.lab.report import plot_results
-from plancha.lab.workloads import WORKLOADS, Workload
+from plancha.bench.load import run_load, summarise
+from plancha.bench.report import plot_results
+from plancha.bench.workloads import WORKLOADS, Workload
+from plancha.toolkit.endpoint import Endpoint, Json
 
 # Runs some requests at once, and returns their rates.
 Contestant = Callable[[list[Json]], Json]

@@ -17,8 +17,8 @@ from plancha.engine.params import SamplingParams
 from plancha.engine.scheduler import Scheduler, Sequence
 from plancha.kv.eviction import Eviction
 from plancha.kv.pool import PagePool
-from plancha.lab.kv_trials import replay
 from plancha.text.generator import Generator
+from plancha.tuning.kv_trials import replay
 
 _PAGE_TOKENS = 32
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import click
 from compare import race, server
 
-from plancha.lab.workloads import WORKLOADS
+from plancha.bench.workloads import WORKLOADS
 
 SPLITS = {"one process": [], "two stages": ["-pp", "2"], "two ranks": ["-tp", "2"]}
 

@@ -6,12 +6,12 @@ import sys
 import click
 from compare import endpoint
 
+from plancha.bench.load import run_load, summarise
+from plancha.bench.workloads import Workload
 from plancha.engine.options import EngineOptions
-from plancha.lab.load import run_load, summarise
-from plancha.lab.planning.costs import StepModel
-from plancha.lab.planning.simulation import Job, Replica, poisson, simulate
-from plancha.lab.workloads import Workload
 from plancha.text.generator import Generator
+from plancha.tuning.planning.costs import StepModel
+from plancha.tuning.planning.simulation import Job, Replica, poisson, simulate
 
 # With the number of requests, and their rate as a share of the most that the planner expects.
 WORKLOADS = {

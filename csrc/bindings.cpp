@@ -70,19 +70,19 @@ Sampling read_sampling(nb::handle sampling) {
           .only = packed_field<int>(sampling, "only")};
 }
 
-Draw read_draw(nb::handle draw) {
-  const nb::object sampling = draw.attr("sampling");
-  const auto allowed = field<nb::bytes>(draw, "allowed");
+LogitsRequest read_logits_request(nb::handle wanted) {
+  const nb::object sampling = wanted.attr("sampling");
+  const auto allowed = field<nb::bytes>(wanted, "allowed");
   const auto* bits = static_cast<const uint8_t*>(allowed.data());
-  return {.row = field<int>(draw, "row"),
+  return {.row = field<int>(wanted, "row"),
           .sampling = sampling.is_none() ? std::nullopt : std::optional(read_sampling(sampling)),
-          .token = field<int>(draw, "token"),
-          .logprobs = field<std::optional<int>>(draw, "logprobs"),
+          .token = field<int>(wanted, "token"),
+          .logprobs = field<std::optional<int>>(wanted, "logprobs"),
           .allowed = {bits, bits + allowed.size()},
-          .banned = field<std::vector<int>>(draw, "banned"),
-          .prompt = field<std::vector<int>>(draw, "prompt"),
-          .output = field<std::vector<int>>(draw, "output"),
-          .named = field<std::vector<int>>(draw, "named")};
+          .banned = field<std::vector<int>>(wanted, "banned"),
+          .prompt = field<std::vector<int>>(wanted, "prompt"),
+          .output = field<std::vector<int>>(wanted, "output"),
+          .named = field<std::vector<int>>(wanted, "named")};
 }
 
 // An Adapter that keeps its arrays alive.
@@ -124,7 +124,8 @@ Batch read_batch(nb::handle source) {
     batch.retentions.push_back(read_retention(chunk.attr("retention")));
   }
   if (std::ranges::none_of(batch.adapters, std::identity())) batch.adapters.clear();
-  for (nb::handle draw : source.attr("draws")) batch.draws.push_back(read_draw(draw));
+  for (nb::handle wanted : source.attr("logits_requests"))
+    batch.logits_requests.push_back(read_logits_request(wanted));
   batch.page_copies = field<std::vector<std::pair<int, int>>>(source, "page_copies");
   return batch;
 }
@@ -227,14 +228,15 @@ class BoundProgram : public Program {
 
 nb::list run(BoundProgram& program, nb::handle source) {
   const Batch batch = read_batch(source);
-  std::vector<Drawn> results;
+  std::vector<Sample> results;
   {
     const nb::gil_scoped_release release;
     results = program.run(batch);
   }
   nb::list tuples;
-  for (const Drawn& drawn : results)
-    tuples.append(nb::make_tuple(drawn.token, drawn.logprob, drawn.rank, drawn.top, drawn.named));
+  for (const Sample& sample : results)
+    tuples.append(
+        nb::make_tuple(sample.token, sample.logprob, sample.rank, sample.top, sample.named));
   return tuples;
 }
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from plancha.engine.options import EngineOptions
-from plancha.lab.kv_compare import calibrate
 from plancha.text.generator import Generator
+from plancha.tuning.kv_compare import calibrate
 from tests.support import environment  # noqa: F401
 from tests.support.models import SMALL, download, random_tokens, write_model
 

@@ -36,7 +36,7 @@ struct Sampling {
   std::span<const int> only = {};
 };
 
-struct Draw {
+struct LogitsRequest {
   int row;
   std::optional<Sampling> sampling;  // without it, `token` is scored
   int token;
@@ -56,7 +56,7 @@ struct Retention {
 struct Batch {
   std::vector<Token> tokens;
   std::vector<std::vector<int>> page_tables;
-  std::vector<Draw> draws;
+  std::vector<LogitsRequest> logits_requests;
   std::vector<std::pair<int, int>> page_copies;
   std::vector<const Adapter*> adapters = {};  // each sequence's, or null; empty if none has one
   std::vector<Retention> retentions = {};     // each sequence's; empty if all keep everything
@@ -67,7 +67,7 @@ struct Batch {
   }
 };
 
-struct Drawn {
+struct Sample {
   int token = -1;
   float logprob = 0;
   int rank = 0;

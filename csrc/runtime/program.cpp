@@ -145,14 +145,14 @@ void Program::select(const std::vector<std::pair<Rows, Rows>>& from_and_to) {
   for (const auto& [x, out] : from_and_to)
     require(out.width == x.width && out.data != x.data, "the selection does not fit its input");
   const auto run = [=](Step& step) {
-    step.rows = int(step.batch.draws.size());
+    step.rows = int(step.batch.logits_requests.size());
     for (const auto& [x, out] : from_and_to)
       for (int row = 0; row < step.rows; ++row)
-        std::copy_n(x[step.batch.draws[row].row], x.width, out[row]);
+        std::copy_n(x[step.batch.logits_requests[row].row], x.width, out[row]);
     if (step.adapters.empty()) return;
     step.adapters.clear();
-    for (const Draw& draw : step.batch.draws)
-      step.adapters.push_back(step.batch.adapters[step.batch.tokens[draw.row].sequence]);
+    for (const LogitsRequest& wanted : step.batch.logits_requests)
+      step.adapters.push_back(step.batch.adapters[step.batch.tokens[wanted.row].sequence]);
   };
   add_stage({"selection", run});
 }
@@ -162,10 +162,10 @@ void Program::sample(Rows logits) {
   for (int thread = 0; thread < pool_.size(); ++thread)
     samplers_.emplace_back(kernels_, vocabulary_);
   const auto run = [=, this](Step& step) {
-    pool_.run(int(step.drawn.size()), [&](int row, int thread) {
-      const Draw& draw = step.batch.draws[row];
-      const int position = step.batch.tokens[draw.row].position + 1;
-      step.drawn[row] = samplers_[thread].draw(logits[row], draw, position);
+    pool_.run(int(step.samples.size()), [&](int row, int thread) {
+      const LogitsRequest& wanted = step.batch.logits_requests[row];
+      const int position = step.batch.tokens[wanted.row].position + 1;
+      step.samples[row] = samplers_[thread].sample(logits[row], wanted, position);
     });
   };
   add_stage({"sampling", run});
@@ -183,7 +183,7 @@ void Program::set_vocabulary(int size) {
 void Program::check(const Batch& batch) const {
   const auto check_id = [&](int id) { require(id >= 0 && id < vocabulary_, "no such token id"); };
   const auto check_page = [&](int id) { require(id >= 0 && id < pages_.pages, "no such page"); };
-  require(std::max(batch.tokens.size(), batch.draws.size()) <= size_t(max_tokens_),
+  require(std::max(batch.tokens.size(), batch.logits_requests.size()) <= size_t(max_tokens_),
           "the batch is too large");
   for (const auto& [prompt, recent, chosen, share, margin] : batch.retentions)
     require(prompt > 0 && recent >= 0 && chosen >= 0 && chosen <= kMaxSize - recent && share >= 0 &&
@@ -203,23 +203,25 @@ void Program::check(const Batch& batch) const {
           "the adapters do not match the sequences");
   for (const Adapter* adapter : batch.adapters)
     if (adapter) adapters_.check(*adapter);
-  for (const Draw& draw : batch.draws) {
-    require(size_t(draw.row) < batch.tokens.size(), "a draw has no token");
-    require(draw.allowed.empty() || draw.allowed.size() * 8 >= size_t(vocabulary_),
+  for (const LogitsRequest& wanted : batch.logits_requests) {
+    require(size_t(wanted.row) < batch.tokens.size(), "a draw has no token");
+    require(wanted.allowed.empty() || wanted.allowed.size() * 8 >= size_t(vocabulary_),
             "a mask is too short");
-    for (const std::vector<int>* ids : {&draw.banned, &draw.prompt, &draw.output, &draw.named})
+    for (const std::vector<int>* ids :
+         {&wanted.banned, &wanted.prompt, &wanted.output, &wanted.named})
       std::ranges::for_each(*ids, check_id);
-    if (!draw.sampling) {
-      check_id(draw.token);
+    if (!wanted.sampling) {
+      check_id(wanted.token);
       continue;
     }
-    for (const auto& [token, bias] : draw.sampling->logit_bias) check_id(token);
-    std::ranges::for_each(draw.sampling->only, check_id);
-    require(draw.sampling->temperature >= 0 && draw.sampling->min_p <= 1, "bad sampling settings");
+    for (const auto& [token, bias] : wanted.sampling->logit_bias) check_id(token);
+    std::ranges::for_each(wanted.sampling->only, check_id);
+    require(wanted.sampling->temperature >= 0 && wanted.sampling->min_p <= 1,
+            "bad sampling settings");
   }
 }
 
-std::vector<Drawn> Program::run(const Batch& batch, std::vector<Timing>* timings) {
+std::vector<Sample> Program::run(const Batch& batch, std::vector<Timing>* timings) {
   check(batch);
   const std::lock_guard lock(pool_.turn);
   const KernelFloatMode mode;
@@ -227,7 +229,7 @@ std::vector<Drawn> Program::run(const Batch& batch, std::vector<Timing>* timings
     for (const auto& [data, pages, size] : {pages_, slow_pages_})
       if (size) std::memmove(data + to * size, data + from * size, size);
   attention_.plan(batch);
-  Step step{batch, int(batch.tokens.size()), std::vector<Drawn>(batch.draws.size())};
+  Step step{batch, int(batch.tokens.size()), std::vector<Sample>(batch.logits_requests.size())};
   if (!batch.adapters.empty())
     for (const Token& token : batch.tokens) step.adapters.push_back(batch.adapters[token.sequence]);
   for (const Stage& stage : stages_) {
@@ -242,7 +244,7 @@ std::vector<Drawn> Program::run(const Batch& batch, std::vector<Timing>* timings
     timings->push_back({stage.name, seconds, {}});
     if (stage.work) timings->back().work = stage.work(step);
   }
-  return std::move(step.drawn);
+  return std::move(step.samples);
 }
 
 }  // namespace plancha

@@ -81,13 +81,13 @@ class Program {
   // A part of a model may have no embedding to tell this from.
   void set_vocabulary(int size);
 
-  std::vector<Drawn> run(const Batch& batch, std::vector<Timing>* timings = nullptr);
+  std::vector<Sample> run(const Batch& batch, std::vector<Timing>* timings = nullptr);
 
  private:
   struct Step {
     const Batch& batch;
     int rows;
-    std::vector<Drawn> drawn;
+    std::vector<Sample> samples;
     std::vector<const Adapter*> adapters = {};  // each row's; empty if none has one
   };
   using RowOp = std::function<void(const Step&, int row)>;

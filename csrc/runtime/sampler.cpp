@@ -50,14 +50,14 @@ Sampler::Sampler(const Kernels& kernels, int vocabulary)
   candidates_.reserve(vocabulary);
 }
 
-Drawn Sampler::draw(float* logits, const Draw& draw, int position) {
-  if (!draw.allowed.empty())
+Sample Sampler::sample(float* logits, const LogitsRequest& request, int position) {
+  if (!request.allowed.empty())
     for (int token = 0; token < vocabulary_; ++token)
-      logits[token] = draw.allowed[token / 8] >> token % 8 & 1 ? logits[token] : -HUGE_VALF;
-  Drawn drawn;
-  drawn.token = draw.sampling ? choose(logits, draw, position) : draw.token;
-  if (drawn.token >= 0 && draw.logprobs) score(logits, draw, drawn);
-  return drawn;
+      logits[token] = request.allowed[token / 8] >> token % 8 & 1 ? logits[token] : -HUGE_VALF;
+  Sample sample;
+  sample.token = request.sampling ? choose(logits, request, position) : request.token;
+  if (sample.token >= 0 && request.logprobs) score(logits, request, sample);
+  return sample;
 }
 
 int Sampler::best_of(const float* logits) const {
@@ -65,9 +65,9 @@ int Sampler::best_of(const float* logits) const {
   return best >= 0 && std::isfinite(logits[best]) ? best : -1;
 }
 
-int Sampler::choose(const float* raw, const Draw& draw, int position) {
-  const Sampling& sampling = *draw.sampling;
-  const float* logits = adjust(raw, draw);
+int Sampler::choose(const float* raw, const LogitsRequest& request, int position) {
+  const Sampling& sampling = *request.sampling;
+  const float* logits = adjust(raw, request);
   const int best = best_of(logits);
   if (best < 0 || sampling.temperature == 0) return best;
 
@@ -85,10 +85,10 @@ int Sampler::choose(const float* raw, const Draw& draw, int position) {
   return race.winner();
 }
 
-const float* Sampler::adjust(const float* raw, const Draw& draw) {
-  const Sampling& sampling = *draw.sampling;
-  if (sampling.logit_bias.empty() && sampling.only.empty() && draw.banned.empty() &&
-      draw.prompt.empty() && draw.output.empty())
+const float* Sampler::adjust(const float* raw, const LogitsRequest& request) {
+  const Sampling& sampling = *request.sampling;
+  if (sampling.logit_bias.empty() && sampling.only.empty() && request.banned.empty() &&
+      request.prompt.empty() && request.output.empty())
     return raw;
 
   float* logits = adjusted_.data();
@@ -96,9 +96,9 @@ const float* Sampler::adjust(const float* raw, const Draw& draw) {
   for (const auto& [token, bias] : sampling.logit_bias) logits[token] += bias;
 
   // Bit 0 marks a token of the prompt; the bits above count it in the output.
-  for (int token : draw.prompt) counts_[token] |= 1;
-  for (int token : draw.output) counts_[token] += 2;
-  for (const std::vector<int>* history : {&draw.prompt, &draw.output}) {
+  for (int token : request.prompt) counts_[token] |= 1;
+  for (int token : request.output) counts_[token] += 2;
+  for (const std::vector<int>* history : {&request.prompt, &request.output}) {
     for (int token : *history) {
       const int count = std::exchange(counts_[token], 0);
       if (count == 0) continue;
@@ -116,7 +116,7 @@ const float* Sampler::adjust(const float* raw, const Draw& draw) {
     for (int token = 0; token < vocabulary_; ++token)
       if (!std::exchange(counts_[token], 0)) logits[token] = -HUGE_VALF;
   }
-  for (int token : draw.banned) logits[token] = -HUGE_VALF;
+  for (int token : request.banned) logits[token] = -HUGE_VALF;
   return logits;
 }
 
@@ -157,10 +157,10 @@ void Sampler::shortlist(const Sampling& sampling, float total) {
   candidates_.resize(kept);
 }
 
-void Sampler::score(const float* logits, const Draw& draw, Drawn& drawn) {
+void Sampler::score(const float* logits, const LogitsRequest& request, Sample& sample) {
   const int best = best_of(logits);
   if (best < 0) {
-    drawn.token = -1;
+    sample.token = -1;
     return;
   }
   const float top = logits[best];
@@ -174,11 +174,12 @@ void Sampler::score(const float* logits, const Draw& draw, Drawn& drawn) {
     for (int other = token + 1; other < vocabulary_; ++other) place += logits[other] > own;
     return place;
   };
-  drawn.logprob = logprob(logits[drawn.token]);
-  drawn.rank = rank(drawn.token);
-  for (int token : draw.named) drawn.named.emplace_back(token, logprob(logits[token]), rank(token));
+  sample.logprob = logprob(logits[sample.token]);
+  sample.rank = rank(sample.token);
+  for (int token : request.named)
+    sample.named.emplace_back(token, logprob(logits[token]), rank(token));
 
-  const int alternatives = *draw.logprobs;
+  const int alternatives = *request.logprobs;
   // A heap of the best so far, with the worst of them on top.
   candidates_.clear();
   for (int token = 0; token < vocabulary_ && alternatives > 0; ++token) {
@@ -192,7 +193,7 @@ void Sampler::score(const float* logits, const Draw& draw, Drawn& drawn) {
   }
   std::sort_heap(candidates_.begin(), candidates_.end());
   for (const Candidate& each : candidates_)
-    if (each.value > -HUGE_VALF) drawn.top.emplace_back(each.token, logprob(each.value));
+    if (each.value > -HUGE_VALF) sample.top.emplace_back(each.token, logprob(each.value));
 }
 
 }  // namespace plancha

@@ -14,7 +14,7 @@ class Sampler {
 
   // Overwrites the logits of tokens that are not allowed.
   // The token is -1 if the logits are not numbers or leave nothing to choose.
-  Drawn draw(float* logits, const Draw& draw, int position);
+  Sample sample(float* logits, const LogitsRequest& request, int position);
 
  private:
   struct Candidate {
@@ -28,10 +28,10 @@ class Sampler {
   };
 
   int best_of(const float* logits) const;
-  int choose(const float* logits, const Draw& draw, int position);
-  const float* adjust(const float* logits, const Draw& draw);
+  int choose(const float* logits, const LogitsRequest& request, int position);
+  const float* adjust(const float* logits, const LogitsRequest& request);
   void shortlist(const Sampling& sampling, float total);
-  void score(const float* logits, const Draw& draw, Drawn& drawn);
+  void score(const float* logits, const LogitsRequest& request, Sample& sample);
 
   const Kernels& kernels_;
   int vocabulary_;

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from plancha.engine.adapters import LoRARequest
     from plancha.engine.params import SamplingParams, StructuredOutputsParams
     from plancha.errors import ModelError, PlanchaError, RequestError
-    from plancha.lab.trust.critic import Critic, CriticAnswer
+    from plancha.evals.critic import Critic, CriticAnswer
     from plancha.llm import LLM
     from plancha.text.outputs import (
         CompletionOutput,
@@ -37,7 +37,7 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
-_HOMES = ("errors", "engine.params", "text.outputs", "engine.adapters", "llm", "lab.trust.critic")
+_HOMES = ("errors", "engine.params", "text.outputs", "engine.adapters", "llm", "evals.critic")
 
 
 def __getattr__(name: str) -> object:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from plancha.backends.ops import Ops
+from plancha.graph.ops import Ops
 from tests.support.backends import native
 from tests.support.conformance import CASES, SERVING_CASES
 from tests.support.subjects import REFERENCE, Subject, torch_subject

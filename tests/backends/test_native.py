@@ -5,7 +5,7 @@ import pytest
 
 from plancha import _native
 from plancha.backends import kv_layout
-from plancha.backends.batch import Batch, Chunk, Draw, Sampling, pack_biases
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, pack_biases
 from plancha.kv.retention import Retention
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
@@ -77,12 +77,17 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
         (Batch([Chunk([5], 0, [0], retention=Retention(1, 2**31 - 2))], []), "bad retention"),
         (Batch([Chunk([5] * 257, 0, range(9))], []), "too large"),
         (Batch([Chunk([5], 0, [0])], [], [(0, 80)]), "no such page"),
-        (Batch([Chunk([5], 0, [0])], [Draw(0, allowed=b"1")]), "mask is too short"),
-        (Batch([Chunk([5], 0, [0])], [Draw(1)]), "has no token"),
-        (Batch([Chunk([5], 0, [0])], [Draw(0, token=300)]), "no such token"),
-        (Batch([Chunk([5], 0, [0])], [Draw(0, Sampling(), banned=[300])]), "no such token"),
+        (Batch([Chunk([5], 0, [0])], [LogitsRequest(0, allowed=b"1")]), "mask is too short"),
+        (Batch([Chunk([5], 0, [0])], [LogitsRequest(1)]), "has no token"),
+        (Batch([Chunk([5], 0, [0])], [LogitsRequest(0, token=300)]), "no such token"),
         (
-            Batch([Chunk([5], 0, [0])], [Draw(0, Sampling(logit_bias=pack_biases({300: 1})))]),
+            Batch([Chunk([5], 0, [0])], [LogitsRequest(0, Sampling(), banned=[300])]),
+            "no such token",
+        ),
+        (
+            Batch(
+                [Chunk([5], 0, [0])], [LogitsRequest(0, Sampling(logit_bias=pack_biases({300: 1})))]
+            ),
             "no such token",
         ),
     ],

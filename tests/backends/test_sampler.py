@@ -10,8 +10,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plancha.backends.batch import Batch, Chunk, Draw, Sampling, pack_biases, pack_tokens
-from plancha.backends.reference_sampler import draw_token
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, pack_biases, pack_tokens
+from plancha.backends.reference_sampler import sample_token
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
 
@@ -34,14 +34,14 @@ class Lookup:
 @cache
 def sampler(instruction_set=INSTRUCTION_SETS[0]):
     backend = native(Lookup(), instruction_set, max_tokens=4000)
-    return lambda row, draws, position=1: backend.run(
-        Batch([Chunk([row], position - 1, [0])], draws)
+    return lambda row, requests, position=1: backend.run(
+        Batch([Chunk([row], position - 1, [0])], requests)
     )
 
 
 ids = st.integers(0, VOCABULARY - 1)
-draws = st.builds(
-    Draw,
+requests = st.builds(
+    LogitsRequest,
     row=st.just(0),
     sampling=st.builds(
         Sampling,
@@ -66,10 +66,10 @@ draws = st.builds(
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-@given(row=st.sampled_from([PEAKED, FLAT, TIED]), draw=draws, position=st.integers(1, 32))
-def test_native_draws_are_the_references(instruction_set, row, draw, position):
-    [actual] = sampler(instruction_set)(row, [draw], position)
-    expected = draw_token(LOGITS[row], draw, position)
+@given(row=st.sampled_from([PEAKED, FLAT, TIED]), request=requests, position=st.integers(1, 32))
+def test_native_draws_are_the_references(instruction_set, row, request, position):
+    [actual] = sampler(instruction_set)(row, [request], position)
+    expected = sample_token(LOGITS[row], request, position)
     assert (actual.token, actual.rank) == (expected.token, expected.rank)
     assert actual.logprob == pytest.approx(expected.logprob, abs=1e-5)
     assert sum(actual.named, ()) == pytest.approx(sum(expected.named, ()), abs=1e-5)
@@ -101,26 +101,28 @@ def test_frequencies_are_transformers_probabilities(settings):
     )
     expected = 4000 * scores.softmax(-1)[0].numpy()
 
-    batch = [Draw(0, Sampling(**settings, seed=seed), prompt=prompt) for seed in range(4000)]
+    batch = [
+        LogitsRequest(0, Sampling(**settings, seed=seed), prompt=prompt) for seed in range(4000)
+    ]
     counts = np.bincount([each.token for each in sampler()(PEAKED, batch)], minlength=VOCABULARY)
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
 
 
 def test_each_position_draws_afresh():
-    draw = Draw(0, Sampling(temperature=1, seed=7))
-    assert len({sampler()(FLAT, [draw], position)[0].token for position in range(1, 21)}) > 15
+    request = LogitsRequest(0, Sampling(temperature=1, seed=7))
+    assert len({sampler()(FLAT, [request], position)[0].token for position in range(1, 21)}) > 15
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize(
     ("row", "draw"),
     [
-        (BROKEN, Draw(0, Sampling())),
-        (BROKEN, Draw(0, Sampling(temperature=1, top_p=0.5))),
-        (BROKEN, Draw(0, token=3, logprobs=1)),
-        (FLAT, Draw(0, Sampling(temperature=1), banned=range(VOCABULARY))),
+        (BROKEN, LogitsRequest(0, Sampling())),
+        (BROKEN, LogitsRequest(0, Sampling(temperature=1, top_p=0.5))),
+        (BROKEN, LogitsRequest(0, token=3, logprobs=1)),
+        (FLAT, LogitsRequest(0, Sampling(temperature=1), banned=range(VOCABULARY))),
     ],
 )
-def test_no_token_is_invented_when_there_is_none_to_choose(instruction_set, row, draw):
-    assert sampler(instruction_set)(row, [draw])[0].token < 0
+def test_no_token_is_invented_when_there_is_none_to_choose(instruction_set, row, request):
+    assert sampler(instruction_set)(row, [request])[0].token < 0

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from plancha import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
-from plancha.backends.batch import Batch, Chunk, Draw, LowRank
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.torch.place import Place
 from plancha.backends.torch.plain import attention
@@ -131,7 +131,7 @@ def test_speculation_changes_no_bit(tiny_model, method):
     backend, lengths = engine_of(llm).backend, []
     engine_of(llm).speculator._costs = StepCosts(100, 0, 0)  # whatever this machine's are
     run = backend.run
-    backend.run = lambda batch: lengths.append(len(batch.draws)) or run(batch)
+    backend.run = lambda batch: lengths.append(len(batch.logits_requests)) or run(batch)
     params = SamplingParams(temperature=0, max_tokens=70, logprobs=1, allowed_token_ids=[5, 6])
     assert outcome(llm, params=params) == outcome(load(tiny_model), params=params)
     assert max(lengths) > 1
@@ -243,6 +243,6 @@ def test_a_step_leaves_nothing_behind_on_the_host(tmp_path, name):
     model = open_model(write_architecture(tmp_path, name))
     trace = Trace(model, place, KvLayout(KV_FORMATS["k8v4"]))
     trace.cache.allocate(2)
-    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [Draw(19)]), 1, place.device)
+    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [LogitsRequest(19)]), 1, place.device)
     logits, _ = trace.run(step)
     assert logits.is_meta and logits.shape == (1, model.vocab_size)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams
-from plancha.lab.kv_compare import METHODS
+from plancha.tuning.kv_compare import METHODS
 from tests.kv.test_together import PAIRS, options_for
 from tests.support.adapters import write_adapter
 from tests.support.architectures import write_architecture

@@ -6,8 +6,8 @@ import torch
 
 from plancha.backends.cpu.schedule import Schedule, save_schedule
 from plancha.engine.options import EngineOptions
-from plancha.lab.kv_compare import calibrate
 from plancha.text.generator import Generator
+from plancha.tuning.kv_compare import calibrate
 from tests.support.adapters import write_adapter
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.gguf_files import write_gguf

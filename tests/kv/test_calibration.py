@@ -11,8 +11,8 @@ from plancha.backends.calibration import Calibration
 from plancha.cli import plancha
 from plancha.engine.options import EngineOptions
 from plancha.engine.statistics import cluster
-from plancha.lab.endpoint import Endpoint
 from plancha.text.generator import Generator
+from plancha.toolkit.endpoint import Endpoint
 from tests.support.kv_statement import Layers, hadamard
 from tests.support.servers import serving
 from tests.support.texts import PROSE

@@ -8,7 +8,7 @@ import pytest
 
 from plancha.backends.cpu.trace import Trace
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
-from plancha.lab.kv_compare import METHODS
+from plancha.tuning.kv_compare import METHODS
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.kv_statement import Layers, codes, hadamard
 from tests.support.logits import all_logits, open_model

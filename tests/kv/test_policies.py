@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from plancha import SamplingParams
-from plancha.backends.batch import Batch, Chunk, Draw
+from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.kv_layout import KvLayout
 from plancha.kv.retention import Retention, retention_for
 from tests.support.backends import INSTRUCTION_SETS, native
@@ -78,7 +78,7 @@ def test_infinigen_reads_its_sketches_and_its_budget(calibration):
     backend = native(MODEL, layout=KvLayout(policy="infinigen", calibration=calibration))
     retention = replace(retention_for("infinigen", 0.2, 600), margin=1e9)
     all_logits(backend, list(range(639)), retention=retention)
-    step = Batch([Chunk([639], 639, range(79, 59, -1), None, retention)], [Draw(0)])
+    step = Batch([Chunk([639], 639, range(79, 59, -1), None, retention)], [LogitsRequest(0)])
     first, _, last = (op.bytes for op in backend.profile(step) if op.name == "attention")
     token_bytes, sketch_bytes = 4 + 4 * 32, 8 + 8
     assert (first, last) == (2 * 640 * token_bytes, 2 * (128 * token_bytes + 640 * sketch_bytes))
@@ -120,7 +120,10 @@ def test_what_a_policy_influenced_is_never_shared(deep_model, deep_calibration, 
         options |= {"kv_calibration": deep_calibration, "kv_disk_dir": tmp_path}
     engine, prompt = WatchedEngine(model, **options), random_tokens(50)
     [answer] = engine.answers([(prompt, SamplingParams(seed=1, max_tokens=150))])
-    follow_up = prompt + [drawn.token for drawn, _ in answer], SamplingParams(seed=1, max_tokens=1)
+    follow_up = (
+        prompt + [sample.token for sample, _ in answer],
+        SamplingParams(seed=1, max_tokens=1),
+    )
     exact = {"prefix-sliding": 64, "h2o": 0, "infinigen": 50}[policy]
     assert engine.scheduler.pool.match(follow_up[0], 200).length == exact
     assert engine.answers([follow_up]) == [alone(model, follow_up)]

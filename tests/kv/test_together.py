@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from plancha import LLM, ModelError, SamplingParams
 from plancha.backends.kv_layout import KV_POLICIES
-from plancha.lab.kv_compare import METHODS, method_options
+from plancha.tuning.kv_compare import METHODS, method_options
 from tests.engine.test_invariance import params, prompts
 from tests.support.invariance import WatchedEngine, alone
 from tests.support.logits import open_model

@@ -45,8 +45,8 @@ struct Random : std::mt19937 {
 };
 
 // It borrows the two lists.
-Draw random_draw(Random& random, int vocabulary, std::vector<Bias>& biases,
-                 std::vector<int>& only) {
+LogitsRequest random_request(Random& random, int vocabulary, std::vector<Bias>& biases,
+                             std::vector<int>& only) {
   only = random.ids(vocabulary);
   for (int token : random.ids(vocabulary)) biases.push_back({token, random.usually(1)});
   Sampling sampling{.temperature = random.usually(random.among({0.f, 0.7f, 2.f})),
@@ -72,24 +72,24 @@ Draw random_draw(Random& random, int vocabulary, std::vector<Bias>& biases,
           .named = random.ids(vocabulary)};
 }
 
-bool may_be_drawn(int token, const Draw& draw) {
-  const std::span<const int> only = draw.sampling->only;
-  return (draw.allowed.empty() || draw.allowed[token / 8] >> token % 8 & 1) &&
-         !std::ranges::count(draw.banned, token) &&
+bool may_be_sampled(int token, const LogitsRequest& wanted) {
+  const std::span<const int> only = wanted.sampling->only;
+  return (wanted.allowed.empty() || wanted.allowed[token / 8] >> token % 8 & 1) &&
+         !std::ranges::count(wanted.banned, token) &&
          (only.empty() || std::ranges::count(only, token));
 }
 
 // Whether some token is allowed, and the settings are within the ranges that requests have.
-bool must_succeed(const Draw& draw, int vocabulary) {
-  if (!draw.sampling) return false;
-  const Sampling& s = *draw.sampling;
+bool must_succeed(const LogitsRequest& wanted, int vocabulary) {
+  if (!wanted.sampling) return false;
+  const Sampling& s = *wanted.sampling;
   const auto within = [](float x, float low, float high) { return x >= low && x <= high; };
   const auto is_usual = [&](const auto& bias) { return within(bias.bias, -100, 100); };
   return within(s.temperature, 0, 2) && within(s.top_p, 1e-45f, 1) && within(s.min_p, 0, 1) &&
          within(s.repetition_penalty, 1e-45f, 1e30f) && within(s.frequency_penalty, -2, 2) &&
          within(s.presence_penalty, -2, 2) && std::ranges::all_of(s.logit_bias, is_usual) &&
          std::ranges::any_of(std::views::iota(0, vocabulary),
-                             [&](int token) { return may_be_drawn(token, draw); });
+                             [&](int token) { return may_be_sampled(token, wanted); });
 }
 
 // Whatever the logits and the settings, a draw is refused, or finds nothing, or obeys its limits.
@@ -107,19 +107,19 @@ void fuzz_sampler(const Kernels& kernels, Random& random) {
       logit = random.one_in(rarity) ? odd : spread * float(random.between(-999, 999));
     std::vector<Bias> biases;
     std::vector<int> only;
-    const Draw draw = random_draw(random, vocabulary, biases, only);
+    const LogitsRequest wanted = random_request(random, vocabulary, biases, only);
     const bool are_finite = std::ranges::all_of(logits, [](float x) { return std::isfinite(x); });
     try {
-      const Drawn drawn = program.run({{{0, 0, 0}}, {{0}}, {draw}, {}})[0];
-      expect(drawn.token >= -1 && drawn.token < vocabulary, "a drawn token exists");
-      expect(drawn.token >= 0 || !are_finite || !must_succeed(draw, vocabulary),
+      const Sample sample = program.run({{{0, 0, 0}}, {{0}}, {wanted}, {}})[0];
+      expect(sample.token >= -1 && sample.token < vocabulary, "a drawn token exists");
+      expect(sample.token >= 0 || !are_finite || !must_succeed(wanted, vocabulary),
              "a token is drawn if any can be");
-      expect(drawn.token < 0 || !draw.sampling || may_be_drawn(drawn.token, draw),
+      expect(sample.token < 0 || !wanted.sampling || may_be_sampled(sample.token, wanted),
              "a drawn token was allowed");
-      expect(std::ranges::is_sorted(drawn.top, std::greater(), &std::pair<int, float>::second),
+      expect(std::ranges::is_sorted(sample.top, std::greater(), &std::pair<int, float>::second),
              "the alternatives are in order");
     } catch (const std::invalid_argument&) {
-      expect(!must_succeed(draw, vocabulary), "usual settings are accepted");
+      expect(!must_succeed(wanted, vocabulary), "usual settings are accepted");
     }
   }
 }
@@ -184,7 +184,8 @@ std::vector<Floats> run_mixed(Network& network, const Cache& cache, const Shape&
       const int room = std::min(left, chunk - int(batch.tokens.size()));
       for (int count = random.between(0, room); count > 0; --count) {
         const int at = done[i]++;
-        batch.draws.push_back({int(batch.tokens.size()), std::nullopt, 0, 1, {}, {}, {}, {}});
+        batch.logits_requests.push_back(
+            {int(batch.tokens.size()), std::nullopt, 0, 1, {}, {}, {}, {}});
         batch.tokens.push_back({(at * at + i) % shape.vocabulary, at, i});
       }
       batch.page_tables.push_back(pages);
@@ -210,9 +211,9 @@ void damage(Batch& batch, const Shape& shape, Random& random) {
       [&] { pages[random.between(0, int(pages.size()) - 1)] = random.edge(shape.pages); },
       [&] { pages.resize(random.between(0, int(pages.size()))); },
       [&] { batch.page_copies.emplace_back(random.edge(shape.pages), pages[0]); },
-      [&] { batch.draws[row] = random_draw(random, shape.vocabulary + 1); },
-      [&] { batch.draws[row].row = random.edge(int(batch.tokens.size())); },
-      [&] { batch.draws.resize(random.between(0, 2 * row), batch.draws[0]); },
+      [&] { batch.logits_requests[row] = random_request(random, shape.vocabulary + 1); },
+      [&] { batch.logits_requests[row].row = random.edge(int(batch.tokens.size())); },
+      [&] { batch.logits_requests.resize(random.between(0, 2 * row), batch.logits_requests[0]); },
       [&] { retention.prompt = random.edge(token.position); },
       [&] { retention.recent = random.edge(token.position), retention.chosen = 0; },
       [&] { retention.chosen = random.edge(token.position); },

@@ -156,9 +156,9 @@ class Network {
   Floats run(const Batch& batch) {
     Floats out;
     int row = 0;
-    for (const Drawn& drawn : program_.run(batch)) {
+    for (const Sample& sample : program_.run(batch)) {
       out.insert(out.end(), logits_[row], logits_[row] + logits_.width);
-      out.push_back(drawn.top.empty() ? NAN : drawn.top[0].second);
+      out.push_back(sample.top.empty() ? NAN : sample.top[0].second);
       ++row;
     }
     return out;

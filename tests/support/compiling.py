@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from plancha.backends.batch import Batch, Chunk, Draw
+from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.torch.place import Place
 from plancha.backends.torch.step import Step
@@ -62,7 +62,7 @@ def trace_steps(config, weights, dtype, cache, sizes=(1, 40, 3000)):
     trace = Trace(model, place, KvLayout(KV_FORMATS[cache]))
     trace.cache.allocate(100)
     for rows in sizes:
-        batch = Batch([Chunk([0] * rows, 0, range(100))], [Draw(0)])
+        batch = Batch([Chunk([0] * rows, 0, range(100))], [LogitsRequest(0)])
         trace.run(Step.of(batch, trace.tile_tokens, place.device))
 
 

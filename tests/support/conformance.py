@@ -11,10 +11,19 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from plancha.backends.batch import Batch, Chunk, Draw, LowRank, Sampling, pack_biases, pack_tokens
+from plancha.backends.batch import (
+    Batch,
+    Chunk,
+    LogitsRequest,
+    LowRank,
+    Sampling,
+    pack_biases,
+    pack_tokens,
+)
 from plancha.backends.calibration import Calibration
 from plancha.backends.kv_layout import CENTROIDS, KV_FORMATS, KvLayout
-from plancha.backends.ops import (
+from plancha.backends.reference_sampler import sample_token
+from plancha.graph.ops import (
     GELU_TANH,
     SILU,
     Activation,
@@ -24,7 +33,6 @@ from plancha.backends.ops import (
     Norm,
     Rope,
 )
-from plancha.backends.reference_sampler import draw_token
 from plancha.kv.retention import PrefixSliding
 from plancha.weights.formats import BF16, FORMATS
 from plancha.weights.tensor import Tensor
@@ -241,16 +249,18 @@ def experts_spoil_no_neighbour(subject):
     """A token whose numbers have overflowed gets no next token, and the others go on."""
     x, layers = activations(64)[:9], [layer(64, 64, seed=at) for at in range(3)]
     mixture = Experts(layer(3, 64), layers, layers, layers, SILU, 2, normalise=True)
-    draws = [Draw(row, Sampling(row % 2, top_p=0.9), logprobs=1) for row in range(len(x))]
+    logits_requests = [
+        LogitsRequest(row, Sampling(row % 2, top_p=0.9), logprobs=1) for row in range(len(x))
+    ]
 
-    def drawn():
+    def sample():
         backend = subject.open(Recipe(lambda ops, x: ops.experts(x, mixture, x), (x,)), pages=1)
         with np.errstate(all="ignore"):
-            return backend.run(Batch([Chunk([0] * len(x), 0, [0])], draws))
+            return backend.run(Batch([Chunk([0] * len(x), 0, [0])], logits_requests))
 
-    sound = drawn()
+    sound = sample()
     x[7:, 5] = torch.nan
-    *others, odd, even = drawn()
+    *others, odd, even = sample()
     assert odd.token < 0 and even.token < 0
     assert [each.token for each in others] == [each.token for each in sound[:7]]
 
@@ -342,7 +352,7 @@ def attend_in_a_mixed_batch_and_select(subject):
         Chunk([0] * 25, 265, [*first[:-1], 13, 12]),
     ]
     rows = [0, 1, 40, 40, 41, 65]
-    backend.run(Batch(chunks, [Draw(row) for row in rows], [(first[-1], 13)]))
+    backend.run(Batch(chunks, [LogitsRequest(row) for row in rows], [(first[-1], 13)]))
     expected = attention(*inputs, state)[[270, 0, 39, 39, 265, 289]]
     assert_close(backend.logits[: len(rows)], expected, subject.attention_error)
 
@@ -355,13 +365,13 @@ def attend_far(subject):
     pages, hurry = list(range(140)), PrefixSliding(1, recent=1)
     for start in range(0, 4390, 256):
         backend.run(Batch([Chunk([0] * min(256, 4390 - start), start, pages, None, hurry)], []))
-    backend.run(Batch([Chunk([0] * 10, 4390, pages)], [Draw(row) for row in range(10)]))
+    backend.run(Batch([Chunk([0] * 10, 4390, pages)], [LogitsRequest(row) for row in range(10)]))
     expected = attention(inputs[0][-10:], *inputs[1:], state)
     assert_close(backend.logits[:10], expected, subject.attention_error)
 
 
 @case()
-def draw(subject):
+def sampling(subject):
     rng, logits = random.Random(0), numbers(ROWS, 1003)
     ids = partial(rng.sample, range(1003))
     choices = {
@@ -376,8 +386,8 @@ def draw(subject):
         "seed": [0, 2**63 + 5],
         "only": [b"", b"", pack_tokens([2, 2, 9, 500])],
     }
-    draws = [
-        Draw(
+    logits_requests = [
+        LogitsRequest(
             row,
             Sampling(**{name: rng.choice(each) for name, each in choices.items()})
             if row % 9
@@ -393,9 +403,9 @@ def draw(subject):
         for row in range(ROWS)
     ]
     backend = subject.open(Recipe(lambda ops, x: x, (logits,)), pages=3)
-    results = backend.run(Batch([Chunk([0] * ROWS, 0, [0, 1, 2])], draws))
-    for wanted, actual in zip(draws, results, strict=True):
-        expected = draw_token(logits[wanted.row].float().numpy(), wanted, wanted.row + 1)
+    results = backend.run(Batch([Chunk([0] * ROWS, 0, [0, 1, 2])], logits_requests))
+    for wanted, actual in zip(logits_requests, results, strict=True):
+        expected = sample_token(logits[wanted.row].float().numpy(), wanted, wanted.row + 1)
         ours, theirs = (
             np.array([*each[:3], *sum(map(tuple, [*each.top, *each.named]), ())])
             for each in (actual, expected)

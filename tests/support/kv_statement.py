@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
-from plancha.backends.ops import AttentionState, Linear
 from plancha.engine.statistics import Statistics
+from plancha.graph.ops import AttentionState, Linear
 from plancha.weights.tensor import Tensor
 from tests.support.logits import all_logits
 

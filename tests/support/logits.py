@@ -4,7 +4,7 @@ from itertools import cycle
 
 import numpy as np
 
-from plancha.backends.batch import Batch, Chunk, Draw
+from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.reference import ReferenceBackend
 from plancha.models import build_model
 from plancha.weights.checkpoint import open_checkpoint
@@ -29,7 +29,7 @@ def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
         backend.run(
             Batch(
                 [Chunk(piece, start, pages, adapter, retention)],
-                [Draw(row) for row in range(len(piece))],
+                [LogitsRequest(row) for row in range(len(piece))],
             )
         )
         rows.append(backend.logits[: len(piece)].copy())
@@ -48,6 +48,6 @@ def answers(engine, jobs, arrivals=None):
             del pending[request]
             engine.add(request)
         for row, event in enumerate(engine.step()):
-            rows[event.request].append((event.drawn, engine.backend.logits[row].tobytes()))
+            rows[event.request].append((event.sample, engine.backend.logits[row].tobytes()))
         step += 1
     return list(rows.values())

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from plancha.cluster.part import Part
+from plancha.backends.cluster.part import Part
 from plancha.engine.options import EngineOptions
 from tests.support.backends import INSTRUCTION_SETS
 
@@ -37,7 +37,7 @@ class LocalCluster:
     def run(self, batch):
         outputs = [None] * len(self.stages[0])
         for stage in self.stages:
-            own = batch if stage is self.stages[-1] else replace(batch, draws=())
+            own = batch if stage is self.stages[-1] else replace(batch, logits_requests=())
             outputs = list(self.threads.map(Part.run, stage, itertools.repeat(own), outputs))
         return outputs[0]
 

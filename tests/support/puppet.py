@@ -34,8 +34,11 @@ class Puppet:
 
         def run_and_check(batch):
             results = run(batch)
-            for draw, drawn in zip(batch.draws, results, strict=True):
-                if draw.allowed and not int.from_bytes(draw.allowed, "little") >> drawn.token & 1:
+            for wanted, sample in zip(batch.logits_requests, results, strict=True):
+                if (
+                    wanted.allowed
+                    and not int.from_bytes(wanted.allowed, "little") >> sample.token & 1
+                ):
                     self.was_allowed = False
             return results
 

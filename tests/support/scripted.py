@@ -2,7 +2,7 @@
 
 import time
 
-from plancha.backends.batch import Drawn
+from plancha.backends.batch import Sample
 from plancha.engine.engine import Engine
 from plancha.engine.options import EngineOptions
 from plancha.text.generator import Generator
@@ -26,12 +26,12 @@ class ScriptedBackend:
         time.sleep(self.seconds_per_step)
         self.tokens_computed += sum(len(chunk.tokens) for chunk in batch.chunks)
         self.prompts += [chunk.tokens for chunk in batch.chunks if len(chunk.tokens) > 1]
-        if not batch.draws:
+        if not batch.logits_requests:
             return []
         token = self.script.pop(0) if len(self.script) > 1 else self.script[0]
         if isinstance(token, Exception):
             raise token
-        return [Drawn(token, -1.0, 1, [(token, -1.0)]) for _ in batch.draws]
+        return [Sample(token, -1.0, 1, [(token, -1.0)]) for _ in batch.logits_requests]
 
 
 def scripted_generator(script, seconds_per_step=0, template=TEMPLATE, tokenizer=None, **options):

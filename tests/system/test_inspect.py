@@ -8,7 +8,7 @@ from inspect_ai.dataset import Sample
 from inspect_ai.model import get_model
 from inspect_ai.scorer import match
 
-from plancha.lab.trust.generated import built_in
+from plancha.evals.generated import built_in
 from tests.support.chat_server import run
 from tests.support.models import MEDIUM, SMALL
 from tests.support.servers import launched

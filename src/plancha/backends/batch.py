@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from plancha.backends.ops import Linear
+from plancha.graph.ops import Linear
 from plancha.weights.formats import Floats
 
 BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
@@ -71,7 +71,7 @@ def pack_tokens(tokens: Iterable[int]) -> bytes:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class LogitsRequest:
     """What is wanted from the logits after one token: to sample the next, or to score `token`."""
 
     row: int  # counting the tokens of all chunks
@@ -91,11 +91,11 @@ class Draw:
 @dataclass(frozen=True, slots=True)
 class Batch:
     chunks: Sequence[Chunk]
-    draws: Sequence[Draw]
+    logits_requests: Sequence[LogitsRequest]
     page_copies: Sequence[tuple[int, int]] = ()  # (from, to), made in order before all else
 
 
-class Drawn(NamedTuple):
+class Sample(NamedTuple):
     """A draw's result. Logprobs are the model's own, before any bias, penalty or temperature."""
 
     token: int  # negative if the logits were not numbers, or every token was banned
@@ -127,7 +127,7 @@ class Backend(Protocol):
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         """Take an update for each of the layers. Any thread may call this."""
 
-    def run(self, batch: Batch) -> list[Drawn]: ...
+    def run(self, batch: Batch) -> list[Sample]: ...
 
 
 class Tapped(Protocol):

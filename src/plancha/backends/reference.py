@@ -9,9 +9,9 @@ from functools import cache
 
 import numpy as np
 
-from plancha.backends.batch import Batch, Chunk, Drawn
-from plancha.backends.ops import Activation, AttentionState, Experts, Linear, Model, Norm, Rope
-from plancha.backends.reference_sampler import draw_token
+from plancha.backends.batch import Batch, Chunk, Sample
+from plancha.backends.reference_sampler import sample_token
+from plancha.graph.ops import Activation, AttentionState, Experts, Linear, Model, Norm, Rope
 from plancha.weights.formats import Floats
 from plancha.weights.tensor import Tensor
 
@@ -26,7 +26,7 @@ class ReferenceBackend:
         self._caches: dict[AttentionState, Floats] = {}
         self._batch = Batch((), ())
 
-    def run(self, batch: Batch) -> list[Drawn]:
+    def run(self, batch: Batch) -> list[Sample]:
         for kv in self._caches.values():
             for source, target in batch.page_copies:
                 kv[target] = kv[source]
@@ -34,8 +34,8 @@ class ReferenceBackend:
         self.logits = self._model.forward(self)
         positions = self._positions()
         return [
-            draw_token(logits, draw, positions[draw.row] + 1)
-            for logits, draw in zip(self.logits, batch.draws, strict=True)
+            sample_token(logits, wanted, positions[wanted.row] + 1)
+            for logits, wanted in zip(self.logits, batch.logits_requests, strict=True)
         ]
 
     def embed(self, table: Tensor, scale: float = 1.0) -> Floats:
@@ -127,7 +127,7 @@ class ReferenceBackend:
         return out
 
     def select(self, x: Floats) -> Floats:
-        return x[[draw.row for draw in self._batch.draws]]
+        return x[[wanted.row for wanted in self._batch.logits_requests]]
 
     def _positions(self) -> list[int]:
         return [chunk.start + i for chunk in self._batch.chunks for i in range(len(chunk.tokens))]

@@ -3,46 +3,46 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import BIAS, Draw, Drawn, Sampling
+from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling
 from plancha.weights.formats import Floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def draw_token(logits: Floats, draw: Draw, position: int) -> Drawn:
-    if draw.allowed:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little")
+def sample_token(logits: Floats, request: LogitsRequest, position: int) -> Sample:
+    if request.allowed:
+        bits = np.unpackbits(np.frombuffer(request.allowed, np.uint8), bitorder="little")
         logits = np.where(bits[: len(logits)], logits, np.float32(-np.inf))
-    token = draw.token
-    if draw.sampling:
-        token = _choose(_adjust(logits, draw, draw.sampling), draw.sampling, position)
-    if token < 0 or draw.logprobs is None:
-        return Drawn(token, 0.0, 0, [])
+    token = request.token
+    if request.sampling:
+        token = _choose(_adjust(logits, request, request.sampling), request.sampling, position)
+    if token < 0 or request.logprobs is None:
+        return Sample(token, 0.0, 0, [])
     shifted = logits.astype(np.float64) - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
     order = np.argsort(-logits, kind="stable")
     ranks = order.argsort() + 1
     top = [
         (int(each), float(logprobs[each]))
-        for each in order[: draw.logprobs]
+        for each in order[: request.logprobs]
         if logits[each] > -np.inf
     ]
-    named = [(each, float(logprobs[each]), int(ranks[each])) for each in draw.named]
-    return Drawn(token, float(logprobs[token]), int(ranks[token]), top, named)
+    named = [(each, float(logprobs[each]), int(ranks[each])) for each in request.named]
+    return Sample(token, float(logprobs[token]), int(ranks[token]), top, named)
 
 
-def _adjust(raw: Floats, draw: Draw, sampling: Sampling) -> Floats:
+def _adjust(raw: Floats, request: LogitsRequest, sampling: Sampling) -> Floats:
     logits = raw.copy()
     biases = np.frombuffer(sampling.logit_bias, BIAS)
     logits[biases["token"]] += biases["bias"]
-    seen, penalty = list({*draw.prompt, *draw.output}), sampling.repetition_penalty
+    seen, penalty = list({*request.prompt, *request.output}), sampling.repetition_penalty
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    counts = np.bincount(np.array(draw.output, np.intp), minlength=len(logits))
+    counts = np.bincount(np.array(request.output, np.intp), minlength=len(logits))
     logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if sampling.only:
         only = np.frombuffer(sampling.only, np.int32)
         logits[np.setdiff1d(np.arange(len(logits)), only)] = -np.inf
-    logits[list(draw.banned)] = -np.inf
+    logits[list(request.banned)] = -np.inf
     return logits
 
 

@@ -86,10 +86,10 @@ def serve(
     plot: Path | None,
 ) -> None:
     """Put the same load on OpenAI-compatible servers, in turns."""
-    from plancha.lab import report
-    from plancha.lab.endpoint import Endpoint
-    from plancha.lab.load import Outcome, run_load, send, summarise
-    from plancha.lab.workloads import WORKLOADS, read_trace
+    from plancha.bench import report
+    from plancha.bench.load import Outcome, run_load, send, summarise
+    from plancha.bench.workloads import WORKLOADS, read_trace
+    from plancha.toolkit.endpoint import Endpoint
 
     if rate and concurrency:
         raise click.UsageError("give --concurrency or --rate, not both")
@@ -168,9 +168,9 @@ def profile(
 ) -> None:
     """Time each op of MODEL's steps, against this machine's limits."""
     from plancha.backends.cpu.backend import CpuBackend
-    from plancha.lab.cases import CASES
-    from plancha.lab.profile import profile_ops, profile_python
-    from plancha.lab.report import print_table
+    from plancha.toolkit.display import print_table
+    from plancha.tuning.cases import CASES
+    from plancha.tuning.profile import profile_ops, profile_python
 
     for name in ("max_num_seqs", "max_num_batched_tokens"):
         options[name] = max(options[name] or STEP_TOKENS, *streams)

@@ -16,7 +16,7 @@ from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 
 if TYPE_CHECKING:
-    from plancha.lab.trust.evidence import Evidence
+    from plancha.evals.evidence import Evidence
 
 Json = dict[str, Any]
 
@@ -48,9 +48,9 @@ def claims(
     json_path: Path | None,
 ) -> None:
     """Say which claims some Inspect AI logs or drift runs support. A folder gets a census."""
-    from plancha.lab.trust.claims import Inquiry, examine
-    from plancha.lab.trust.evidence import SUFFIXES, read_evidence
-    from plancha.lab.trust.readings import USUAL_FAMILIES, read_families
+    from plancha.evals.claims import Inquiry, examine
+    from plancha.evals.evidence import SUFFIXES, read_evidence
+    from plancha.evals.readings import USUAL_FAMILIES, read_families
     from plancha.progress import progress
 
     families = read_families(family) if family else USUAL_FAMILIES
@@ -92,7 +92,7 @@ def claims(
 
 def _freeze(path: Path, logs: "Sequence[Evidence]") -> dict[str, str]:
     """The file is as sha256sum writes it, with paths from its own folder."""
-    from plancha.lab.tables import read_file
+    from plancha.toolkit.tables import read_file
 
     names = {str(log.path): os.path.relpath(log.path, path.parent) for log in logs}
     if not path.exists():
@@ -114,8 +114,8 @@ def _primary(result: Json) -> list[Json]:
 
 
 def _print_findings(result: Json) -> None:
-    from plancha.lab.report import print_table
-    from plancha.lab.trust.intervals import span
+    from plancha.evals.intervals import span
+    from plancha.toolkit.display import print_table
 
     if stop := result.get("stop"):
         click.echo(f"{result['task']}: stopped at {stop['gate']}. It needs {stop['missing']}.\n")
@@ -139,7 +139,7 @@ def _print_findings(result: Json) -> None:
 
 
 def _print_census(results: Sequence[Json]) -> None:
-    from plancha.lab.report import print_table
+    from plancha.toolkit.display import print_table
 
     def tally(claims: list[Json], kind: str) -> str:
         own = [each["identified"] for each in claims if each["claim"].startswith(kind)]

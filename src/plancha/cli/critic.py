@@ -20,7 +20,7 @@ from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 
 if TYPE_CHECKING:
-    from plancha.lab.trust.prompts import Prompt
+    from plancha.evals.prompts import Prompt
 
 _PROMPTS = click.option("--prompts", "path", type=EXISTING_FILE, help="Questions with answers.")
 _COUNT = click.option(
@@ -67,7 +67,7 @@ def build(
     clients: int,
 ) -> None:
     """Collect small models' wrong answers, and have a model label and criticise them."""
-    from plancha.lab.trust.bank import build_bank
+    from plancha.evals.bank import build_bank
 
     prompts = _questions(path, count, held_out=False)
     if path and path.resolve() == out.resolve():
@@ -93,7 +93,7 @@ def ask(
     url: str, bank: Path, question: str, selection: str, max_tokens: int, **options: Any
 ) -> None:
     """Have the server at URL answer QUESTION."""
-    from plancha.lab.trust.critic import Critic
+    from plancha.evals.critic import Critic
 
     click.echo(Critic(url, bank, **options).ask(question, selection, max_tokens).text)
 
@@ -128,9 +128,9 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Compare accuracy and tokens with zero-shot, random examples and voting."""
-    from plancha.lab.report import print_table
-    from plancha.lab.trust.critic import METHODS, Critic, evaluate
-    from plancha.lab.trust.intervals import span
+    from plancha.evals.critic import METHODS, Critic, evaluate
+    from plancha.evals.intervals import span
+    from plancha.toolkit.display import print_table
 
     prompts = _questions(path, count, held_out=True)
     results = evaluate(Critic(url, bank, **options), prompts, METHODS, votes, out, clients)
@@ -159,7 +159,7 @@ def evaluate(
 
 
 def _questions(path: Path | None, count: int | None, *, held_out: bool) -> "list[Prompt]":
-    from plancha.lab.trust.generated import word_problems
-    from plancha.lab.trust.prompts import read_prompts
+    from plancha.evals.generated import word_problems
+    from plancha.evals.prompts import read_prompts
 
     return read_prompts(path)[:count] if path else word_problems(count or 100, held_out=held_out)

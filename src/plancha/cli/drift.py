@@ -24,7 +24,7 @@ from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 
 if TYPE_CHECKING:
-    from plancha.lab.trust.drift import Shift
+    from plancha.evals.drift import Shift
 
 _GRADERS = click.Choice(["number", "exact", "f1", "regex", "json", "judge"], case_sensitive=False)
 _JUDGE = helper_option("judge", "The server for the grader judge.")
@@ -81,11 +81,11 @@ def record(
     clients: int,
 ) -> None:
     """Record and grade the greedy answers of the server at URL."""
-    from plancha.lab.endpoint import Endpoint
-    from plancha.lab.trust import runs
-    from plancha.lab.trust.generated import built_in
-    from plancha.lab.trust.graders import check_grader
-    from plancha.lab.trust.prompts import read_prompts
+    from plancha.evals import runs
+    from plancha.evals.generated import built_in
+    from plancha.evals.graders import check_grader
+    from plancha.evals.prompts import read_prompts
+    from plancha.toolkit.endpoint import Endpoint
 
     if name if path else grader or max_tokens:
         raise click.UsageError("--grader and --max-tokens go with --prompts, and --set without it.")
@@ -122,9 +122,9 @@ def compare(
     html_path: Path | None,
 ) -> None:
     """Compare two runs. The status is 0 within the limit, 1 over it, and 2 for an error."""
-    from plancha.lab.trust import drift_report
-    from plancha.lab.trust.drift import compare
-    from plancha.lab.trust.runs import Run
+    from plancha.evals import drift_report
+    from plancha.evals.drift import compare
+    from plancha.evals.runs import Run
 
     if {each.resolve() for each in (json_path, junit_path, html_path) if each} & {
         baseline.resolve(),
@@ -176,10 +176,10 @@ def watch(
     """Keep replaying canaries against the server at URL, and export Prometheus metrics."""
     from prometheus_client import start_http_server
 
-    from plancha.lab.endpoint import Endpoint
-    from plancha.lab.trust.graders import JUDGE
-    from plancha.lab.trust.runs import Run
-    from plancha.lab.trust.watch import Watch
+    from plancha.evals.graders import JUDGE
+    from plancha.evals.runs import Run
+    from plancha.evals.watch import Watch
+    from plancha.toolkit.endpoint import Endpoint
 
     watching = Watch(Run.read(baseline), canaries)
     if not judge and any(prompt.grader == JUDGE for prompt in watching.baseline.prompts):
@@ -202,6 +202,6 @@ def watch(
 
 
 def _shift(address: str | None) -> "Shift | None":
-    from plancha.lab.trust.client import embedding_shift
+    from plancha.evals.client import embedding_shift
 
     return partial(embedding_shift, helper("embeddings", address)) if address else None

@@ -57,9 +57,9 @@ def calibrate(
 ) -> None:
     """Fit mean keys, centroids and rotations, to a text or to a server's traffic."""
     from plancha.backends.calibration import Calibration
-    from plancha.lab import kv_compare
-    from plancha.lab.endpoint import Endpoint
-    from plancha.lab.tables import read_file
+    from plancha.toolkit.endpoint import Endpoint
+    from plancha.toolkit.tables import read_file
+    from plancha.tuning import kv_compare
 
     if server and not (model or text):
         endpoint = Endpoint(server, api_key)
@@ -160,9 +160,9 @@ def compare(
     """Measure the KV formats and policies on MODEL, and name the flags that suit a budget."""
     from plancha.backends.cpu.backend import CpuBackend
     from plancha.engine.statistics import MIN_TOKENS
-    from plancha.lab import kv_compare
-    from plancha.lab.kv_trials import Exam
-    from plancha.lab.tables import read_file
+    from plancha.toolkit.tables import read_file
+    from plancha.tuning import kv_compare
+    from plancha.tuning.kv_trials import Exam
 
     EngineOptions(kv_policy="h2o", kv_budget=kv_budget)
     names = dict.fromkeys([kv_compare.BASELINE, *(methods or kv_compare.METHODS)])

@@ -17,8 +17,8 @@ from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 
 if TYPE_CHECKING:
-    from plancha.lab.planning.advice import Setup
     from plancha.text.generator import Generator
+    from plancha.tuning.planning.advice import Setup
 
 _TOKENS = click.IntRange(1, 1 << 20)
 _UNCALIBRATED = [name for name, each in KV_FORMATS.items() if not each.calibration]
@@ -95,9 +95,9 @@ def plan(
 ) -> None:
     """Measure this machine, and simulate the fleet that some traffic needs."""
     from plancha.backends.cpu.backend import CpuBackend
-    from plancha.lab.planning import traffic
-    from plancha.lab.planning.advice import Demand, advise, describe
-    from plancha.lab.planning.sizing import Targets
+    from plancha.tuning.planning import traffic
+    from plancha.tuning.planning.advice import Demand, advise, describe
+    from plancha.tuning.planning.sizing import Targets
 
     records = traffic.read_traffic(trace) if trace else []
     if not (rate or replicas):
@@ -147,9 +147,9 @@ def _measure(generator: "Generator", memory: int | None) -> "Iterator[Setup]":
     """A replica with all of the threads, with half, and with a quarter."""
     from plancha import machine
     from plancha.backends.cpu.backend import CpuBackend
-    from plancha.lab.planning.advice import Setup
-    from plancha.lab.planning.costs import StepModel
-    from plancha.lab.planning.simulation import Replica
+    from plancha.tuning.planning.advice import Setup
+    from plancha.tuning.planning.costs import StepModel
+    from plancha.tuning.planning.simulation import Replica
 
     engine, backend = generator.engine, cast(CpuBackend, generator.engine.backend)
     options, allowed = engine.options, engine.options.threads or machine.usable_threads()

@@ -13,7 +13,7 @@ from plancha.cli.outputs import output_file
 from plancha.errors import PlanchaError
 
 if TYPE_CHECKING:
-    from plancha.lab.endpoint import Endpoint
+    from plancha.toolkit.endpoint import Endpoint
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -47,7 +47,7 @@ def helper_option(name: str, meaning: str, **settings: Any) -> Callable[..., Any
 
 def helper(name: str, address: str) -> "Endpoint":
     """Each has a key of its own, so that none is sent to a server that it is not for."""
-    from plancha.lab.endpoint import Endpoint
+    from plancha.toolkit.endpoint import Endpoint
 
     url, _, model = address.partition("#")
     return Endpoint(url, os.environ.get(f"PLANCHA_{name.upper()}_KEY"), model or None)

@@ -45,9 +45,9 @@ def tune(
     """Find the fastest kernel schedule for MODEL on this machine, for `serve` to use."""
     from plancha.backends.cpu.backend import CpuBackend
     from plancha.backends.cpu.schedule import Schedule, save_schedule
-    from plancha.lab import tune as search
-    from plancha.lab.endpoint import Endpoint
-    from plancha.lab.proposers import ModelProposer, SearchProposer
+    from plancha.toolkit.endpoint import Endpoint
+    from plancha.tuning import tune as search
+    from plancha.tuning.proposers import ModelProposer, SearchProposer
 
     Schedule().changed(start)
     endpoint = Endpoint(proposer_url, proposer_api_key, proposer_model) if proposer_url else None

@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from plancha.backends.batch import Backend, LowRank
-from plancha.backends.ops import Linear
 from plancha.errors import ModelError, brief, first_line
+from plancha.graph.ops import Linear
 from plancha.weights.lora import Update, read_lora
 
 

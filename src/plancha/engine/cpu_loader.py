@@ -7,10 +7,10 @@ from plancha import machine
 from plancha._native import instruction_sets
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.trace import Trace
-from plancha.backends.ops import Model
 from plancha.engine.options import EngineOptions
 from plancha.engine.sizing import Needs, Room, log_memory, size_pool
 from plancha.errors import ModelError, brief
+from plancha.graph.ops import Model
 from plancha.progress import format_bytes
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from plancha.backends.batch import (
     Backend,
     Batch,
     Chunk,
-    Draw,
-    Drawn,
+    LogitsRequest,
+    Sample,
     Sampling,
     Tapped,
     pack_biases,
@@ -137,7 +137,7 @@ class Engine:
             retention = retention_for(self.options.kv_policy, self.options.kv_budget, len(prompt))
             tokens = self.checked_ids(prompt, "prompt")
             seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-            prompt_scores: list[Drawn] = []
+            prompt_scores: list[Sample] = []
             yield [
                 Request(
                     tokens.copy(),
@@ -208,14 +208,14 @@ class Engine:
             self.statistics.observe(*cast(Tapped, self.backend).tapped(self.step_tokens))
 
         events = []
-        for (request, position, premise), drawn in zip(askers, results, strict=True):
+        for (request, position, premise), sample in zip(askers, results, strict=True):
             if request.finish_reason:
                 continue
             if premise is not None:
                 if plan.ends[request] != position - 1 or request.tokens[-1] != premise:
                     continue
                 plan.ends[request] = position
-            if event := request.accept(position, drawn):
+            if event := request.accept(position, sample):
                 events.append(event)
         self.scheduler.complete(plan)
         if self.tier:
@@ -264,7 +264,7 @@ class Engine:
     ) -> tuple[Batch, list[Asker]]:
         """Cuts the drafts down to the guesses that the batch checks."""
         chunks: list[Chunk] = []
-        draws: list[Draw] = []
+        logits_requests: list[LogitsRequest] = []
         askers: list[Asker] = []
         rows = 0
         is_alone = len(self.scheduler.running) == 1
@@ -272,21 +272,21 @@ class Engine:
         for request, end in plan.ends.items():
             start, request.started = request.computed, request.started or now
             tokens = request.tokens[start:end]
-            for position, draw in request.draws(end, rows):
-                draws.append(draw)
+            for position, wanted in request.logits_requests(end, rows):
+                logits_requests.append(wanted)
                 askers.append((request, position, None))
             if guesses := drafts.pop(request, None):
-                checks = request.check_draws(guesses, draws[-1].row, deadline)
+                checks = request.check_draws(guesses, logits_requests[-1].row, deadline)
                 if checks and self.scheduler.pool.extend(request.table, end + len(checks)):
                     drafts[request] = guesses = guesses[: len(checks)]
                     tokens += guesses
-                    draws += checks
+                    logits_requests += checks
                     askers += [(request, end + at, token) for at, token in enumerate(guesses, 1)]
             adapter = request.adapter and request.adapter.prepared
             chunks.append(Chunk(tokens, start, request.table.pages, adapter, request.retention))
             rows += len(tokens)
         self.step_tokens = rows
-        return Batch(chunks, draws, plan.page_copies), askers
+        return Batch(chunks, logits_requests, plan.page_copies), askers
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         self.checked_ids(biases := params.logit_bias or {}, "logit_bias")

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from plancha import machine
 from plancha.backends.batch import LocalBackend
-from plancha.backends.ops import Model
 from plancha.engine.engine import Engine
 from plancha.engine.options import EngineOptions
 from plancha.engine.tiers import Tiers
 from plancha.errors import ModelError, first_line
 from plancha.files import user_path
+from plancha.graph.ops import Model
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
 from plancha.kv.peer_protocol import Address

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from plancha.backends.batch import Batch, Drawn
+from plancha.backends.batch import Batch, Sample
 from plancha.engine.engine import Asker, Engine
 from plancha.engine.request import Event, Request
 
 
 class Pipeline(Protocol):
-    def submit(self, batch: Batch) -> Callable[[], list[Drawn]]:
+    def submit(self, batch: Batch) -> Callable[[], list[Sample]]:
         """Start a batch, and return a way to wait for it. Every stage takes them in order."""
 
 
 @dataclass
 class _Flight:
-    results: Callable[[], list[Drawn]]
+    results: Callable[[], list[Sample]]
     askers: list[Asker]
     preemptions: dict[Request, int]
     tokens: int
@@ -52,12 +52,12 @@ class PipelinedEngine(Engine):
         self.step_tokens = flight.tokens
         self._timed(time.monotonic() - flight.started)
         running = set(scheduler.running)
-        for (request, position, _), drawn in zip(flight.askers, results, strict=True):
+        for (request, position, _), sample in zip(flight.askers, results, strict=True):
             is_wanted = request in running and request.preemptions == flight.preemptions[request]
             if (
                 is_wanted
                 and not request.finish_reason
-                and (event := request.accept(position, drawn))
+                and (event := request.accept(position, sample))
             ):
                 events.append(event)
         return self._finish(events)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import Draw, Drawn
+from plancha.backends.batch import LogitsRequest, Sample
 from plancha.engine.request import Event, Request
 
 
@@ -22,12 +22,12 @@ class PoolingRequest(Request):
     def first_wanted(self) -> int:
         return self.first_pooled + self.pooled
 
-    def draws(self, end: int, first_row: int) -> Iterator[tuple[int, Draw]]:
+    def logits_requests(self, end: int, first_row: int) -> Iterator[tuple[int, LogitsRequest]]:
         for position in range(max(self.first_wanted, self.computed), end):
-            yield position, Draw(first_row + position - self.computed, hidden=True)
+            yield position, LogitsRequest(first_row + position - self.computed, hidden=True)
 
-    def accept(self, position: int, drawn: Drawn) -> Event | None:
-        state = np.asarray(drawn.hidden, np.float64)
+    def accept(self, position: int, sample: Sample) -> Event | None:
+        state = np.asarray(sample.hidden, np.float64)
         self.total = state if self.total is None else self.total + state
         self.pooled += 1
         if self.first_wanted < len(self.tokens):

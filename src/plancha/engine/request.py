@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import repeat, takewhile
 from typing import Literal
 
-from plancha.backends.batch import Draw, Drawn, Sampling
+from plancha.backends.batch import LogitsRequest, Sample, Sampling
 from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.masks import Masks
@@ -25,7 +25,7 @@ class Request(Sequence):
     stop_tokens: frozenset[int]
     # The scores of the prompt's tokens from the second on. A prompt's choices share the list, so
     # that only one has to compute what the cache could have supplied.
-    prompt_scores: list[Drawn]
+    prompt_scores: list[Sample]
     adapter: Adapter | None = None
     constraint: Masks | None = None
     bad_phrases: BadPhrases | None = None
@@ -46,45 +46,50 @@ class Request(Sequence):
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
-    def draws(self, end: int, first_row: int) -> Iterator[tuple[int, Draw]]:
+    def logits_requests(self, end: int, first_row: int) -> Iterator[tuple[int, LogitsRequest]]:
         """What is wanted from a chunk that runs up to `end`, each with the position it decides."""
         for position in range(max(self.first_wanted, self.computed) + 1, end + 1):
             row = first_row + position - 1 - self.computed
             if position < len(self.tokens):
-                yield position, Draw(row, None, self.tokens[position], self.params.prompt_logprobs)
+                yield (
+                    position,
+                    LogitsRequest(row, None, self.tokens[position], self.params.prompt_logprobs),
+                )
             else:
                 mask = self.constraint.allowed() if self.constraint else b""
                 yield position, self._next_token(row, mask)
 
-    def check_draws(self, guesses: abc.Sequence[int], row: int, deadline: float) -> list[Draw]:
+    def check_draws(
+        self, guesses: abc.Sequence[int], row: int, deadline: float
+    ) -> list[LogitsRequest]:
         """After the next token's draw at `row`, those that would follow if each guess were right.
 
         They end at a guess that cannot be drawn or would end the request, or whose mask is late.
         """
         guesses = list(takewhile(lambda token: token not in self.stop_tokens, guesses))
         masks = self.constraint.after_each(guesses, deadline) if self.constraint else repeat(b"")
-        draws: list[Draw] = []
+        logits_requests: list[LogitsRequest] = []
         length = len(self.tokens)
         for token, mask in zip(guesses, masks, strict=False):
             self.tokens.append(token)
-            draws.append(self._next_token(row + 1 + len(draws), mask))
+            logits_requests.append(self._next_token(row + 1 + len(logits_requests), mask))
         del self.tokens[length:]
-        return draws
+        return logits_requests
 
-    def accept(self, position: int, drawn: Drawn) -> "Event | None":
+    def accept(self, position: int, sample: Sample) -> "Event | None":
         """Take a draw's result, and return what the caller should hear of it."""
-        if drawn.token < 0:
+        if sample.token < 0:
             self.finish_reason = "error"
             return self.event(None)
         if position < len(self.tokens):
             if position == len(self.prompt_scores) + 1:
-                self.prompt_scores.append(drawn)
+                self.prompt_scores.append(sample)
             return None
         if position == self.max_length:  # no output was asked for
             self.finish_reason = "length"
             return self.event(None)
-        self.tokens.append(drawn.token)
-        if drawn.token in self.stop_tokens:
+        self.tokens.append(sample.token)
+        if sample.token in self.stop_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
@@ -93,17 +98,17 @@ class Request(Sequence):
         ):
             self.finish_reason = "repetition"
         elif self.constraint:
-            self.constraint.accept(drawn.token)
-        return self.event(drawn)
+            self.constraint.accept(sample.token)
+        return self.event(sample)
 
-    def event(self, drawn: Drawn | None) -> "Event":
-        return Event(self, drawn, self.finish_reason)
+    def event(self, sample: Sample | None) -> "Event":
+        return Event(self, sample, self.finish_reason)
 
-    def _next_token(self, row: int, mask: bytes) -> Draw:
+    def _next_token(self, row: int, mask: bytes) -> LogitsRequest:
         params = self.params
         repeats = params.repetition_penalty != 1
         penalised = repeats or params.frequency_penalty or params.presence_penalty
-        return Draw(
+        return LogitsRequest(
             row,
             self.sampling,
             logprobs=params.reported_logprobs,
@@ -134,5 +139,5 @@ class Event:
     """A request gained a token, finished, or both."""
 
     request: Request
-    drawn: Drawn | None
+    sample: Sample | None
     finish_reason: FinishReason | None  # as it was then: a step can give a request several events

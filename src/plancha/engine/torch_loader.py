@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from plancha import machine
-from plancha.backends.ops import Model
 from plancha.backends.torch.backend import TorchBackend
 from plancha.backends.torch.graphs import graph_sizes
 from plancha.backends.torch.place import Place, choose_place, usable_devices
-from plancha.backends.torch.sampler import DRAWS_AT_ONCE
+from plancha.backends.torch.sampler import ROWS_AT_ONCE
 from plancha.backends.torch.trace import Trace
 from plancha.engine.options import EngineOptions
 from plancha.engine.sizing import DRAFT_KV_SHARE, OVERHEAD_BYTES, Needs, Room, log_memory, size_pool
 from plancha.errors import ModelError, first_line
+from plancha.graph.ops import Model
 from plancha.progress import format_bytes
 from plancha.weights.settings import Settings
 
@@ -137,7 +137,7 @@ def _needs(trace: Trace, options: EngineOptions) -> Needs:
     logit_rows = tokens * (1 if trace.place.uses_triton else 2)
     logit_rows += sum(graph_sizes(_graph_rows(trace.place, options)))
     working = tokens * trace.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
-    working += min(tokens, DRAWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
+    working += min(tokens, ROWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
     return Needs(trace.weight_bytes, trace.cache.page_bytes, working_bytes=working)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from plancha.backends.ops import Model
 from plancha.errors import ModelError, brief
+from plancha.graph.ops import Model
 from plancha.models.gemma3 import Gemma3, gemma3_multimodal
 from plancha.models.gpt2 import Gpt2
 from plancha.models.gpt_oss import GptOss

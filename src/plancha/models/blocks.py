@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plancha.backends.ops import (
+from plancha.errors import ModelError
+from plancha.graph.ops import (
     GELU_TANH,
     SILU,
     Activation,
@@ -15,7 +16,6 @@ from plancha.backends.ops import (
     Rope,
     X,
 )
-from plancha.errors import ModelError
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings
 

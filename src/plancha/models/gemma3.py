@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from plancha.backends.ops import Norm, Ops, X
+from plancha.graph.ops import Norm, Ops, X
 from plancha.models.blocks import Attention, Heads
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters

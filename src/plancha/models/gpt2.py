@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms and an ungated MLP."""
 
-from plancha.backends.ops import AttentionState, Linear, Norm, Ops, X
+from plancha.graph.ops import AttentionState, Linear, Norm, Ops, X
 from plancha.models.blocks import Attention, Heads, read_activation
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings

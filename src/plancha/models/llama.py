@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from plancha.backends.ops import AttentionState, Linear, Norm, Ops, X
+from plancha.graph.ops import AttentionState, Linear, Norm, Ops, X
 from plancha.models.blocks import Attention, GatedMlp, Heads, Mixture, read_activation
 from plancha.models.parameters import Parameters
 from plancha.models.rope import build_rope, read_scaling

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from plancha.backends.ops import Rope
 from plancha.errors import ModelError, brief
+from plancha.graph.ops import Rope
 from plancha.weights.formats import Floats
 from plancha.weights.settings import Settings
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 
-from plancha.backends.batch import Drawn
+from plancha.backends.batch import Sample
 from plancha.engine.params import SamplingParams
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
@@ -84,10 +84,10 @@ def _replay(choice: Choice, beam: _Beam) -> Iterator[Delta]:
     """The deltas that the choice would have had if it had drawn the beam's tokens."""
     for token, scores in beam.steps:
         top = [(other, each.logprob) for other, each in scores.items()]
-        drawn = Drawn(
+        sample = Sample(
             token, scores[token].logprob, scores[token].rank, top[: choice.params.logprobs or 0]
         )
-        event = choice.request.accept(len(choice.request.tokens), drawn)
+        event = choice.request.accept(len(choice.request.tokens), sample)
         assert event is not None
         yield (delta := choice.advance(event))
         if delta.finish_reason:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from plancha.backends.batch import Drawn
+from plancha.backends.batch import Sample
 from plancha.engine.request import Event, FinishReason, Request
 from plancha.errors import PlanchaError, RequestError
 from plancha.text.detokenizer import Detokenizer
@@ -94,9 +94,9 @@ class Choice:
         return [None, *map(self._logprobs, self.request.prompt_scores)]
 
     def advance(self, event: Event) -> Delta:
-        params, drawn, finish_reason = self.params, event.drawn, event.finish_reason
-        token = drawn.token if drawn else None
-        self.generated += drawn is not None
+        params, sample, finish_reason = self.params, event.sample, event.finish_reason
+        token = sample.token if sample else None
+        self.generated += sample is not None
         offset = self._detokenizer.length
         text = self._detokenizer.feed(
             self._bytes(token, is_stop=finish_reason == "stop"),
@@ -110,7 +110,9 @@ class Choice:
             finish_reason = "stop"
         elif finish_reason == "stop" and token in (params.stop_token_ids or ()):
             stop_reason = token
-        logprobs = self._logprobs(drawn) if drawn and params.reported_logprobs is not None else None
+        logprobs = (
+            self._logprobs(sample) if sample and params.reported_logprobs is not None else None
+        )
         if self._parser:
             parts = self._parser.feed(text, final=finish_reason is not None, is_cut=is_cut)
         else:
@@ -134,8 +136,8 @@ class Choice:
             return False
         return self._tokenizer.token_text(token) not in self._markup
 
-    def _logprobs(self, drawn: Drawn) -> Logprobs:
-        ranked = [(drawn.rank, (drawn.token, drawn.logprob)), *enumerate(drawn.top, start=1)]
-        ranked += [(rank, (token, logprob)) for token, logprob, rank in drawn.named]
+    def _logprobs(self, sample: Sample) -> Logprobs:
+        ranked = [(sample.rank, (sample.token, sample.logprob)), *enumerate(sample.top, start=1)]
+        ranked += [(rank, (token, logprob)) for token, logprob, rank in sample.named]
         spell = self._tokenizer.token_text if self.params.detokenize else lambda token: None
         return {token: Logprob(logprob, rank, spell(token)) for rank, (token, logprob) in ranked}

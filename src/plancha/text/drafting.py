@@ -4,7 +4,6 @@ import logging
 from typing import cast
 
 from plancha.backends.batch import LocalBackend
-from plancha.backends.ops import Model
 from plancha.engine.engine import Engine
 from plancha.engine.loader import start_engine
 from plancha.engine.options import EngineOptions
@@ -15,6 +14,7 @@ from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Drafter, Speculator
 from plancha.errors import ModelError
+from plancha.graph.ops import Model
 from plancha.models import build_model
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.vocabulary import read_vocabulary

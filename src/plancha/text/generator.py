@@ -94,7 +94,7 @@ class Generator:
             end_tokens = checkpoint.end_tokens() | vocabulary.end_tokens()
             draft = open_draft(speculation, vocabulary.tokenizer)
             if options.is_on_ray:
-                from plancha.cluster.loader import start_cluster_engine
+                from plancha.backends.cluster.loader import start_cluster_engine
 
                 engine = start_cluster_engine(model, network, end_tokens, options)
             else:

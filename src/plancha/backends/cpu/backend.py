@@ -13,7 +13,7 @@ import numpy as np
 
 from plancha import machine
 from plancha._native import Adapter, Program, Threads
-from plancha.backends.batch import Batch, Drawn, LowRank
+from plancha.backends.batch import Batch, LowRank, Sample
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.backends.cpu.packing import pack_matrices, padded
 from plancha.backends.cpu.schedule import Schedule, choose_schedule, schedule_path
@@ -118,13 +118,13 @@ class CpuBackend:
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         return Adapter([each and (_padded(each.down), _padded(each.up.T)) for each in updates])
 
-    def run(self, batch: Batch) -> list[Drawn]:
+    def run(self, batch: Batch) -> list[Sample]:
         started = time.perf_counter()
-        results = zip(batch.draws, self._program.run(batch), strict=True)
+        results = zip(batch.logits_requests, self._program.run(batch), strict=True)
         self.last_seconds = time.perf_counter() - started
         return [
-            Drawn._make((*result, self._hidden[row].copy() if draw.hidden else None))
-            for row, (draw, result) in enumerate(results)
+            Sample._make((*result, self._hidden[row].copy() if wanted.hidden else None))
+            for row, (wanted, result) in enumerate(results)
         ]
 
     def tapped(self, rows: int) -> list[Floats]:

@@ -7,8 +7,8 @@ import numpy as np
 from plancha._native import LEDGER_BYTES, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, sketch_columns
 from plancha.backends.kv_layout import KvLayout
-from plancha.backends.ops import AttentionState
 from plancha.errors import ModelError
+from plancha.graph.ops import AttentionState
 from plancha.weights.formats import Floats
 
 _NOTHING = np.empty(0, np.float32)

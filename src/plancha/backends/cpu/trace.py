@@ -13,7 +13,7 @@ from plancha.backends.calibration import hadamard_order
 from plancha.backends.cpu.kv_plan import KvPlan
 from plancha.backends.cpu.packing import packed_bytes, padded
 from plancha.backends.kv_layout import KvLayout
-from plancha.backends.ops import (
+from plancha.graph.ops import (
     SILU,
     Activation,
     AttentionState,

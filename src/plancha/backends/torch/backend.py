@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from plancha.backends.batch import Batch, Chunk, Draw, Drawn, LowRank, Sampling
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, Sample, Sampling
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.torch.graphs import Graphs
 from plancha.backends.torch.matrices import load_matrices
-from plancha.backends.torch.sampler import draw_tokens
+from plancha.backends.torch.sampler import sample_tokens
 from plancha.backends.torch.step import Step
 from plancha.backends.torch.trace import Adapter, Trace, Value
 from plancha.errors import ModelError
@@ -53,8 +53,10 @@ class TorchBackend:
     def warm_up(self, max_tokens: int) -> None:
         """Compile for large steps, and meet any lack of memory now. It writes over page 0."""
         for rows in (max_tokens, -(-max_tokens // 4)):
-            draws = [Draw(row, Sampling(1, top_p=0.5), logprobs=1) for row in range(rows)]
-            self.run(Batch([Chunk([0], 0, [0])] * rows, draws))
+            logits_requests = [
+                LogitsRequest(row, Sampling(1, top_p=0.5), logprobs=1) for row in range(rows)
+            ]
+            self.run(Batch([Chunk([0], 0, [0])] * rows, logits_requests))
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         try:
@@ -67,7 +69,7 @@ class TorchBackend:
         finally:
             dismiss_workers()
 
-    def run(self, batch: Batch) -> list[Drawn]:
+    def run(self, batch: Batch) -> list[Sample]:
         with self._turn:
             self.cache.copy(batch.page_copies)
             self._logits = torch.empty(0, self._trace.logits.width)  # so that two are never held
@@ -76,11 +78,13 @@ class TorchBackend:
             self._logits, hidden = (self._graphs and self._graphs.run(batch)) or self._trace.run(
                 Step.of(batch, self._trace.tile_tokens, self.place.device)
             )
-            if not batch.draws:
+            if not batch.logits_requests:
                 self._wait()
             after = [each.start + at + 1 for each in batch.chunks for at in range(len(each.tokens))]
-            results = draw_tokens(self._logits, batch.draws, [after[d.row] for d in batch.draws])
-            if rows := [row for row, draw in enumerate(batch.draws) if draw.hidden]:
+            results = sample_tokens(
+                self._logits, batch.logits_requests, [after[d.row] for d in batch.logits_requests]
+            )
+            if rows := [row for row, wanted in enumerate(batch.logits_requests) if wanted.hidden]:
                 for row, state in zip(rows, hidden[rows].float().cpu().numpy(), strict=True):
                     results[row] = results[row]._replace(hidden=state)
             return results
@@ -106,7 +110,7 @@ class TorchBackend:
             for size in sizes:
                 if piece := tokens[start : start + min(size, max_tokens)]:
                     chunk = Chunk(piece, start, range(-(-length // PAGE_TOKENS)))
-                    self.run(Batch([chunk], [Draw(row) for row in range(len(piece))]))
+                    self.run(Batch([chunk], [LogitsRequest(row) for row in range(len(piece))]))
                     rows.append(self.logits.tobytes())
                     start += len(piece)
             return b"".join(rows)

@@ -10,9 +10,9 @@ import torch
 
 from plancha.backends.calibration import hadamard_matrix, hadamard_order
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
-from plancha.backends.ops import AttentionState
 from plancha.backends.torch.place import Place, shared
 from plancha.errors import ModelError
+from plancha.graph.ops import AttentionState
 
 NO_LIMIT = 2**30
 

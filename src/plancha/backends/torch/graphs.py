@@ -49,14 +49,14 @@ class Graphs:
 
     def run(self, batch: Batch) -> Outputs | None:
         """None if no graph fits the batch."""
-        rows = max(sum(len(chunk.tokens) for chunk in batch.chunks), len(batch.draws))
+        rows = max(sum(len(chunk.tokens) for chunk in batch.chunks), len(batch.logits_requests))
         shape = min((each for each in self._captured if each.rows >= rows), default=None)
         if not shape or any(chunk.adapter for chunk in batch.chunks):
             return None
         self._fill(batch, shape)
         graph, (logits, hidden) = self._captured[shape]
         graph.replay()
-        return logits[: len(batch.draws)], hidden[: len(batch.draws)]
+        return logits[: len(batch.logits_requests)], hidden[: len(batch.logits_requests)]
 
     def _fill(self, batch: Batch, shape: Shape) -> None:
         integers = lay_out(batch, shape, self._tile_tokens)

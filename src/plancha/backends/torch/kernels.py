@@ -4,10 +4,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from plancha.backends.ops import Activation
 from plancha.backends.torch.cache import CacheLayer
 from plancha.backends.torch.matrices import Matrix
 from plancha.backends.torch.step import Step
+from plancha.graph.ops import Activation
 
 
 class Scaling(NamedTuple):

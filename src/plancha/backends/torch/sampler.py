@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from plancha.backends.batch import BIAS, Draw, Drawn, Sampling
+from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling
 
 # Sorting takes tens of bytes for each logit, so draws are made this many at a time.
-DRAWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 # A weight is at most 1, so a vocabulary of four million still sums within 63 bits.
 _UNIT = 2.0**40
@@ -22,36 +22,40 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIXING = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
 
 
-def draw_tokens(
-    logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]
-) -> list[Drawn]:
-    parts = [slice(at, at + DRAWS_AT_ONCE) for at in range(0, len(draws), DRAWS_AT_ONCE)]
-    return [drawn for at in parts for drawn in _draw(logits[at], draws[at], positions[at])]
+def sample_tokens(
+    logits: torch.Tensor, requests: Sequence[LogitsRequest], positions: Sequence[int]
+) -> list[Sample]:
+    parts = [slice(at, at + ROWS_AT_ONCE) for at in range(0, len(requests), ROWS_AT_ONCE)]
+    return [sample for at in parts for sample in _sample(logits[at], requests[at], positions[at])]
 
 
-def _draw(logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]) -> list[Drawn]:
-    if any(draw.allowed for draw in draws):
-        logits = logits.masked_fill(_forbidden(draws, logits), -torch.inf)
-    tokens = _choose(_adjusted(logits, draws), draws, positions)
-    results = [Drawn(token, 0.0, 0, []) for token in tokens]
+def _sample(
+    logits: torch.Tensor, requests: Sequence[LogitsRequest], positions: Sequence[int]
+) -> list[Sample]:
+    if any(request.allowed for request in requests):
+        logits = logits.masked_fill(_forbidden(requests, logits), -torch.inf)
+    tokens = _choose(_adjusted(logits, requests), requests, positions)
+    results = [Sample(token, 0.0, 0, []) for token in tokens]
     if rows := [
-        at for at, draw in enumerate(draws) if draw.logprobs is not None and tokens[at] >= 0
+        at
+        for at, request in enumerate(requests)
+        if request.logprobs is not None and tokens[at] >= 0
     ]:
-        scored = _score(logits[rows], [draws[at] for at in rows], [tokens[at] for at in rows])
-        for at, drawn in zip(rows, scored, strict=True):
-            results[at] = drawn
+        scored = _score(logits[rows], [requests[at] for at in rows], [tokens[at] for at in rows])
+        for at, sample in zip(rows, scored, strict=True):
+            results[at] = sample
     return results
 
 
-def _forbidden(draws: Sequence[Draw], logits: torch.Tensor) -> torch.Tensor:
+def _forbidden(requests: Sequence[LogitsRequest], logits: torch.Tensor) -> torch.Tensor:
     size = -(-logits.shape[1] // 8)
-    masks = bytearray().join(draw.allowed[:size] or b"\xff" * size for draw in draws)
+    masks = bytearray().join(request.allowed[:size] or b"\xff" * size for request in requests)
     bits = torch.frombuffer(masks, dtype=torch.uint8).view(-1, size, 1).to(logits.device)
     places = _put(1 << np.arange(8), np.uint8, logits)
     return (bits & places).flatten(1)[:, : logits.shape[1]] == 0
 
 
-def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+def _adjusted(raw: torch.Tensor, requests: Sequence[LogitsRequest]) -> torch.Tensor:
     # The rows that share each packed list.
     biased: dict[bytes, list[int]] = defaultdict(list)
     limited: dict[bytes, list[int]] = defaultdict(list)
@@ -59,8 +63,8 @@ def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     factors: dict[int, float] = {}
     fines: dict[int, float] = {}
     banned: dict[int, float] = {}
-    for row, draw in enumerate(draws):
-        if not (rule := draw.sampling):
+    for row, request in enumerate(requests):
+        if not (rule := request.sampling):
             continue
         first = row * raw.shape[1]
         if rule.logit_bias:
@@ -68,14 +72,14 @@ def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         if rule.only:
             limited[rule.only].append(row)
         if rule.repetition_penalty != 1:
-            seen = {*draw.prompt, *draw.output}
+            seen = {*request.prompt, *request.output}
             factors |= {first + token: rule.repetition_penalty for token in seen}
         if rule.frequency_penalty or rule.presence_penalty:
             fines |= {
                 first + token: rule.frequency_penalty * count + rule.presence_penalty
-                for token, count in Counter(draw.output).items()
+                for token, count in Counter(request.output).items()
             }
-        banned |= {first + token: -torch.inf for token in draw.banned}
+        banned |= {first + token: -torch.inf for token in request.banned}
 
     logits = raw.clone() if biased or limited or factors or fines or banned else raw
     for packed, rows in biased.items():
@@ -97,16 +101,20 @@ def _adjusted(raw: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
     return logits
 
 
-def _choose(logits: torch.Tensor, draws: Sequence[Draw], positions: Sequence[int]) -> list[int]:
+def _choose(
+    logits: torch.Tensor, requests: Sequence[LogitsRequest], positions: Sequence[int]
+) -> list[int]:
     tops, tokens = logits.max(1)
-    rules = {at: d.sampling for at, d in enumerate(draws) if d.sampling and d.sampling.temperature}
+    rules = {
+        at: d.sampling for at, d in enumerate(requests) if d.sampling and d.sampling.temperature
+    }
     if rows := [*rules]:
         gaps = (logits - tops[:, None])[rows]
         tokens[rows] = _race(gaps, [*rules.values()], [positions[at] for at in rows])
     chosen = torch.where(tops.abs() < torch.inf, tokens, -1).tolist()
     return [
-        token if draw.sampling or token < 0 else draw.token
-        for token, draw in zip(chosen, draws, strict=True)
+        token if request.sampling or token < 0 else request.token
+        for token, request in zip(chosen, requests, strict=True)
     ]
 
 
@@ -143,27 +151,29 @@ def _leading(
     return torch.zeros_like(is_kept).scatter(1, order, is_leading & (ranks < most)) & is_kept
 
 
-def _score(logits: torch.Tensor, draws: Sequence[Draw], tokens: Sequence[int]) -> list[Drawn]:
+def _score(
+    logits: torch.Tensor, requests: Sequence[LogitsRequest], tokens: Sequence[int]
+) -> list[Sample]:
     ordered, order = logits.sort(dim=1, descending=True, stable=True)
     counting = torch.arange(1, logits.shape[1] + 1, device=logits.device).expand_as(order)
     ranks = torch.empty_like(order).scatter(1, order, counting)
     totals = ((ordered - ordered[:, :1]).exp() * _UNIT).long().sum(1)
 
-    width = max(len(draw.named) for draw in draws)
+    width = max(len(request.named) for request in requests)
     named = [
-        [token, *draw.named, *[0] * (width - len(draw.named))]
-        for token, draw in zip(tokens, draws, strict=True)
+        [token, *request.named, *[0] * (width - len(request.named))]
+        for token, request in zip(tokens, requests, strict=True)
     ]
-    likeliest = order[:, : max(1, *(draw.logprobs or 0 for draw in draws))]
+    likeliest = order[:, : max(1, *(request.logprobs or 0 for request in requests))]
     wanted = torch.cat([_put(named, np.int64, logits), likeliest], 1)
     values = logits.gather(1, wanted).cpu().numpy().astype(np.float64)
     logprobs = values - values[:, 1 + width, None] - np.log(totals.cpu().numpy() / _UNIT)[:, None]
     columns = wanted.tolist(), logprobs.tolist(), ranks.gather(1, wanted).tolist()
     results = []
-    for draw, *own in zip(draws, *columns, strict=True):
+    for request, *own in zip(requests, *columns, strict=True):
         first, *rest = zip(*own, strict=True)
-        top = [each[:2] for each in rest[width:][: draw.logprobs] if each[1] > -np.inf]
-        results.append(Drawn(first[0], first[1], first[2], top, rest[: len(draw.named)]))
+        top = [each[:2] for each in rest[width:][: request.logprobs] if each[1] > -np.inf]
+        results.append(Sample(first[0], first[1], first[2], top, rest[: len(request.named)]))
     return results
 
 

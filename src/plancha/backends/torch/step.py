@@ -33,12 +33,12 @@ class Tile(NamedTuple):
 
 class Shape(NamedTuple):
     rows: int
-    draws: int
+    logits_requests: int
     tiles: int
 
     def sections(self) -> list[slice]:
         """Each starts at a multiple of 16 bytes, as Triton compiles anew for another alignment."""
-        sizes = [*[self.rows] * 3, self.draws, self.tiles * len(Tile._fields)]
+        sizes = [*[self.rows] * 3, self.logits_requests, self.tiles * len(Tile._fields)]
         *starts, end = accumulate((size + size % 2 for size in sizes), initial=0)
         sections = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         return [*sections, slice(end, None)]
@@ -49,7 +49,7 @@ class Step:
     tokens: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor  # in the pool, or -1 for a row that is only padding
-    draws: torch.Tensor
+    logits_requests: torch.Tensor
     tiles: torch.Tensor
     pages: torch.Tensor
     chunks: Sequence[Chunk] = ()
@@ -59,24 +59,30 @@ class Step:
 
     @classmethod
     def over(cls, integers: torch.Tensor, shape: Shape) -> "Step":
-        tokens, positions, slots, draws, tiles, pages = (integers[at] for at in shape.sections())
-        return cls(tokens, positions, slots, draws, tiles, pages)
+        tokens, positions, slots, logits_requests, tiles, pages = (
+            integers[at] for at in shape.sections()
+        )
+        return cls(tokens, positions, slots, logits_requests, tiles, pages)
 
     @classmethod
     def of(cls, batch: Batch, tile_tokens: int, device: torch.device) -> "Step":
         lengths = [len(chunk.tokens) for chunk in batch.chunks]
-        shape = Shape(sum(lengths), len(batch.draws), sum(-(-n // tile_tokens) for n in lengths))
+        shape = Shape(
+            sum(lengths), len(batch.logits_requests), sum(-(-n // tile_tokens) for n in lengths)
+        )
         step = cls.over(torch.from_numpy(lay_out(batch, shape, tile_tokens)).to(device), shape)
         step.chunks = batch.chunks
         if any(chunk.adapter for chunk in batch.chunks):
             owners = [chunk.adapter for chunk in batch.chunks for _ in chunk.tokens]
-            rows, drawn = map(_by_owner, (owners, [owners[draw.row] for draw in batch.draws]))
+            rows, selected = map(
+                _by_owner, (owners, [owners[wanted.row] for wanted in batch.logits_requests])
+            )
             for adapter in filter(None, rows):
-                own, own_drawn = (
+                own, own_selected = (
                     torch.tensor(each[adapter], dtype=torch.int64, device=device)
-                    for each in (rows, drawn)
+                    for each in (rows, selected)
                 )
-                step.adapters[adapter] = own, own_drawn
+                step.adapters[adapter] = own, own_selected
         return step
 
 
@@ -98,9 +104,9 @@ def lay_out(batch: Batch, shape: Shape, tile_tokens: int) -> Integers:
         slots += [chunk.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in own]
         pages += chunk.pages[: -(-own.stop // PAGE_TOKENS)]
     slots += [-1] * (shape.rows - len(slots))
-    draws, sections = [draw.row for draw in batch.draws], shape.sections()
+    logits_requests, sections = [wanted.row for wanted in batch.logits_requests], shape.sections()
     integers = np.zeros(sections[-1].start + len(pages), np.int64)
-    contents = tokens, positions, slots, draws, [*chain.from_iterable(tiles)], pages
+    contents = tokens, positions, slots, logits_requests, [*chain.from_iterable(tiles)], pages
     for section, content in zip(sections, contents, strict=True):
         integers[section][: len(content)] = content
     return integers

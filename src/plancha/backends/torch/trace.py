@@ -11,13 +11,13 @@ import torch
 
 from plancha.backends.batch import LowRank
 from plancha.backends.kv_layout import KvLayout
-from plancha.backends.ops import Activation, AttentionState, Experts, Linear, Model, Norm, Rope
 from plancha.backends.torch.cache import Cache, CacheLayer
 from plancha.backends.torch.kernels import Finish, Heads, Kernels, Mixture, Scaling
 from plancha.backends.torch.matrices import Matrix, Stack
 from plancha.backends.torch.place import Place
 from plancha.backends.torch.plain.rows import rotate, turns
 from plancha.backends.torch.step import TILE_QUERIES, Step
+from plancha.graph.ops import Activation, AttentionState, Experts, Linear, Model, Norm, Rope
 from plancha.weights.tensor import Tensor
 
 
@@ -38,7 +38,7 @@ class Value:
 class Projection:
     matrix: Matrix
     finish: Finish
-    is_drawn: bool  # whether its input has only the rows that are drawn from
+    is_selected: bool  # whether its input has only the rows that are drawn from
     outputs: dict[int, slice] = field(default_factory=dict)  # of each of the trace's layers in it
 
 
@@ -61,7 +61,7 @@ class Trace:
         self.tile_tokens = TILE_QUERIES
         self.widest = 0  # the most numbers that a call before `select` holds for a token
         self.calls: list[Value] = []
-        self._step, self._is_drawn = Value(0, Step), False
+        self._step, self._is_selected = Value(0, Step), False
         self._turns: dict[Rope, Value] = {}
         self._hidden: Value | None = None
         self.logits = model.forward(self)
@@ -123,7 +123,7 @@ class Trace:
         gates, ups, downs = map(self._weights, (experts.gates, experts.ups, experts.downs))
         mixture = Mixture(gates, ups, downs, experts.activation, experts.chosen, experts.normalise)
         self.widest = max(self.widest, experts.chosen * max(x.width, downs[0].columns))
-        slots = None if self._is_drawn else self._of_step("slots")
+        slots = None if self._is_selected else self._of_step("slots")
         return self._record(x.width, self.kernels.mix_experts, x, scores, add_to, mixture, slots)
 
     def rope(self, x: Value, rope: Rope) -> Value:
@@ -139,8 +139,8 @@ class Trace:
         return self._record(queries.width, self.kernels.attend, self._step, *heads, values, layer)
 
     def select(self, x: Value) -> Value:
-        self._is_drawn = True
-        return self._record(x.width, torch.index_select, x, 0, self._of_step("draws"))
+        self._is_selected = True
+        return self._record(x.width, torch.index_select, x, 0, self._of_step("logits_requests"))
 
     def _heads(self, x: Value, head_dim: int) -> Value:
         """Leave a head's norm and RoPE to attention, which does them as it writes the cache."""
@@ -164,7 +164,10 @@ class Trace:
         if (order := layers[0].weight.column_order) is not None:
             x = self._record(x.width, torch.index_select, x, 1, self.place.put(order))
         matrix, bias = self._weights(layers)
-        projection, end = Projection(matrix, Finish(bias, activation=activation), self._is_drawn), 0
+        projection, end = (
+            Projection(matrix, Finish(bias, activation=activation), self._is_selected),
+            0,
+        )
         for layer in layers:
             projection.outputs[len(self.layers)] = slice(end, end := end + layer.weight.rows)
             self.layers.append(layer)
@@ -175,7 +178,7 @@ class Trace:
     ) -> torch.Tensor:
         multiply, matrix, update = self.kernels.multiply, projection.matrix, None
         for adapter, choices in step.adapters.items():
-            rows = choices[projection.is_drawn]
+            rows = choices[projection.is_selected]
             for layer, outputs in projection.outputs.items():
                 if adapter.updates[layer] and len(rows):
                     down, up = adapter.updates[layer]
@@ -207,7 +210,7 @@ class Trace:
         return self._record(0, getattr, self._step, name)
 
     def _record(self, width: int, function: Callable[..., Any], *arguments: object) -> Value:
-        if not self._is_drawn:
+        if not self._is_selected:
             self.widest = max(self.widest, width)
         self.calls.append(Value(width, function, arguments))
         return self.calls[-1]

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from plancha.backends.batch import Backend, Batch, Chunk, Draw, Sampling
+from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Sampling
 
 # In a step of so many, no arithmetic hides any longer behind the wait for the weights.
 _CROWD = 8
@@ -30,7 +30,8 @@ class StepCosts:
         def seconds(rows: int, start: int) -> float:
             pages = [0] * ((start + rows) // backend.page_tokens + 1)
             batch = Batch(
-                [Chunk([0] * rows, start, pages)], [Draw(i, Sampling()) for i in range(rows)]
+                [Chunk([0] * rows, start, pages)],
+                [LogitsRequest(i, Sampling()) for i in range(rows)],
             )
             times = []
             for _ in range(3):

@@ -63,12 +63,12 @@ class ModelDrafter:
             chances = {}
             for event in events:
                 request = shadows[event.request]
-                if event.drawn and event.drawn.token < self._vocab_size:
-                    grade = min(int(math.exp(event.drawn.logprob) * GRADES), GRADES - 1)
+                if event.sample and event.sample.token < self._vocab_size:
+                    grade = min(int(math.exp(event.sample.logprob) * GRADES), GRADES - 1)
                     self._grades = [
                         0.99 * count + (at == grade) for at, count in enumerate(self._grades)
                     ]
-                    guesses[request].append(Guess(event.drawn.token, grade))
+                    guesses[request].append(Guess(event.sample.token, grade))
                     *_, chances[request] = offers[request].odds.running(guesses[request])
             going = self._worthwhile(offers, chances)
             for shadow, request in shadows.items():

@@ -93,13 +93,13 @@ class GenerateReply(Reply):
         self._deltas = deltas
         result: Json = {"generated_text": self._text()}
         if self._given.details or self._given.decoder_input_details:
-            drawn = [delta for delta in deltas if delta.token is not None]
+            sample = [delta for delta in deltas if delta.token is not None]
             result["details"] = self._details() | {
                 "prefill": self._prefill(),
-                "tokens": list(map(self._drawn, drawn)),
+                "tokens": list(map(self._drawn, sample)),
             }
             if self._given.top_n_tokens:
-                result["details"]["top_tokens"] = list(map(self._top, drawn))
+                result["details"]["top_tokens"] = list(map(self._top, sample))
         return [result] if self._is_listed else result
 
     def events(self, delta: Delta) -> Iterator[Json]:

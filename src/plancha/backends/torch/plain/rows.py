@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from plancha.backends.ops import Activation
 from plancha.backends.torch.kernels import Finish, Mixture, Scaling
 from plancha.backends.torch.matrices import Matrix
+from plancha.graph.ops import Activation
 
 TILE_ROWS = 16
 

@@ -10,11 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from plancha.backends.ops import SILU
 from plancha.backends.torch import plain
 from plancha.backends.torch.kernels import Finish
 from plancha.backends.torch.matrices import STEP_COLUMNS, Matrix
 from plancha.backends.torch.triton.common import as_halves, launch, levels
+from plancha.graph.ops import SILU
 
 # About two for each multiprocessor of a large GPU. It is fixed, as it decides the order of sums.
 _WANTED_PROGRAMS = 256

@@ -1,0 +1,1 @@
+"""Putting load on any OpenAI-compatible server, and reporting how it did."""

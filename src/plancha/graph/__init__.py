@@ -1,0 +1,1 @@
+"""The operations in which models are written, and the graph that records them."""

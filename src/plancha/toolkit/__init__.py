@@ -1,0 +1,1 @@
+"""What the tools share: an HTTP client, readers of tables, and terminal output."""

@@ -1,0 +1,1 @@
+"""Profiling an engine, and choosing its schedule, its KV cache and its fleet."""

@@ -1,0 +1,62 @@
+"""Single steps that stand for the main kinds of load."""
+
+import random
+import time
+from dataclasses import dataclass
+
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling
+from plancha.backends.cpu.backend import CpuBackend
+from plancha.engine.engine import Engine
+from plancha.errors import PlanchaError
+
+
+@dataclass(frozen=True)
+class Case:
+    sequences: int
+    tokens: int  # that each computes
+    context: int  # that each already has
+    shares_context: bool = False
+
+
+CASES = {
+    "decode": Case(1, 1, 128),
+    "decode4": Case(4, 1, 128),
+    "decode16": Case(16, 1, 192),
+    "shared16": Case(16, 1, 2048, shares_context=True),
+    "deep": Case(1, 1, 4096),
+    "prefill": Case(1, 256, 384),
+}
+
+
+def stage(engine: Engine, case: Case, seed: int = 0) -> Batch:
+    """Fill the case's pages and return its step. It writes over the cache, so nothing may be in it.
+
+    Contexts are shortened to fit the model. Their pages are copies of one, which saves computing
+    them, and they are really written, as untouched pages would all be the same memory.
+    """
+    backend, rng, size = engine.backend, random.Random(seed), engine.backend.page_tokens
+
+    def tokens(count: int) -> list[int]:
+        return [rng.randrange(engine.vocab_size) for _ in range(count)]
+
+    count = min(case.tokens, engine.max_step_tokens, engine.max_model_len)
+    old = min(case.context, engine.max_model_len - count) // size
+    shared, own = (old, 1) if case.shares_context else (0, old + -(-count // size))
+    needed = shared + own * case.sequences
+    if needed > backend.pages or engine.max_step_tokens < size or engine.max_model_len < size:
+        raise PlanchaError(
+            f"measuring needs a KV cache of {needed * size} tokens, and steps of {size}"
+        )
+    backend.run(Batch([Chunk(tokens(size), 0, [0])], []))
+    backend.run(Batch([], [], [(0, page) for page in range(1, needed)]))
+    tables = ([*range(shared), *range(at, at + own)] for at in range(shared, needed, own))
+    chunks = [Chunk(tokens(count), old * size, table) for table in tables]
+    return Batch(
+        chunks, [LogitsRequest((index + 1) * count - 1, Sampling()) for index in range(len(chunks))]
+    )
+
+
+def seconds_of(backend: CpuBackend, batch: Batch) -> float:
+    started = time.perf_counter()
+    backend.run(batch)
+    return time.perf_counter() - started
