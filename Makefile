@@ -5,6 +5,10 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 # PyTorch, which only the tests use, is large, so they and the server are set up separately.
 SERVER := .venv/server.stamp
 DEVELOPER := .venv/developer.stamp
+# Each core has a worker, so a library's own threads would only spin on another's core.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -n logical
+# Or each of the many processes that the tests start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-system lint format
 
@@ -12,16 +16,11 @@ run: $(SERVER)
 	$(BIN)/plancha serve $(MODEL) $(ARGS)
 
 test: $(DEVELOPER)
-	$(BIN)/pytest --ignore tests/system $(ARGS)
+	$(PYTEST) --dist worksteal --ignore tests/system $(ARGS)
 
-# PyTorch's idle threads would otherwise spin on the core that the other worker needs.
+# A file's tests share builds and servers, so they stay on one worker.
 test-system: $(DEVELOPER)
-ifdef ARGS
-	$(BIN)/pytest tests/system $(ARGS)
-else
-	OMP_WAIT_POLICY=passive $(BIN)/pytest tests/system -m parallel -n 2 --dist loadfile --durations 10
-	$(BIN)/pytest tests/system -m "not parallel"
-endif
+	$(PYTEST) --dist loadfile --timeout 1200 --durations 10 tests/system $(ARGS)
 
 lint: $(DEVELOPER)
 	$(BIN)/ruff check

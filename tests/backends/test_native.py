@@ -44,7 +44,7 @@ def test_quantised_logits_are_close_to_the_reference(tiny_model, quantization, i
     assert mean_kl(expected, all_logits(native(model, instruction_set), tokens)) <= 0.002
 
 
-@pytest.mark.skipif("avx512" not in INSTRUCTION_SETS, reason="needs AVX-512")
+@pytest.mark.hardware("AVX-512", present="avx512" in INSTRUCTION_SETS)
 @pytest.mark.parametrize("quantization", [None, "q8", "q4"])
 def test_avx2_and_avx512_give_the_same_bits(tiny_model, quantization):
     model, tokens = open_model(tiny_model, quantization), random_tokens(600)

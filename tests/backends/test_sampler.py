@@ -116,7 +116,7 @@ def test_each_position_draws_afresh():
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 @pytest.mark.parametrize(
-    ("row", "draw"),
+    ("row", "asked"),
     [
         (BROKEN, LogitsRequest(0, Sampling())),
         (BROKEN, LogitsRequest(0, Sampling(temperature=1, top_p=0.5))),
@@ -124,5 +124,5 @@ def test_each_position_draws_afresh():
         (FLAT, LogitsRequest(0, Sampling(temperature=1), banned=range(VOCABULARY))),
     ],
 )
-def test_no_token_is_invented_when_there_is_none_to_choose(instruction_set, row, request):
-    assert sampler(instruction_set)(row, [request])[0].token < 0
+def test_no_token_is_invented_when_there_is_none_to_choose(instruction_set, row, asked):
+    assert sampler(instruction_set)(row, [asked])[0].token < 0

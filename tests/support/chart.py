@@ -1,22 +1,15 @@
 """Rendering the Helm chart."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
 
 CHART = Path(__file__).parents[2] / "deploy/helm/plancha"
 VARIANTS = {"plain": {}} | {
     path.stem: yaml.safe_load(path.read_text()) for path in sorted(CHART.glob("examples/*.yaml"))
 }
-
-
-def needs(*programs):
-    missing = [name for name in programs if not shutil.which(name)]
-    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/developing.md")
 
 
 def helm(*arguments, values, **options):

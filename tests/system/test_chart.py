@@ -11,8 +11,9 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.chart import CHART, VARIANTS, helm, needs, render
+from tests.support.chart import CHART, VARIANTS, helm, render
 from tests.support.chat_server import chatting
+from tests.support.programs import needs
 from tests.support.servers import PLANCHA, answers_ok, free_port, running, wait_until
 
 pytestmark = needs("helm", "etcd", "kube-apiserver")

@@ -20,23 +20,19 @@ from tests.support.conformance import CASES, SERVING_CASES
 from tests.support.engine_checks import check_parity_in_16_bits, engine_of, load
 from tests.support.logits import answers, open_model
 from tests.support.models import random_tokens
+from tests.support.programs import CHECKOUT
 from tests.support.subjects import on_torch, torch_subject
-
-pytestmark = pytest.mark.parallel
 
 fake_card = pytest.importorskip("tests.support.fake_card")  # Triton is only for Linux
 
-CHECKOUT = Path(__file__).parents[2]
 # In KiB. The first is what Ampere's and Ada's smaller cards have, which run the same code.
 SHARED_MEMORY = {80: 99, 90: 227}
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton")),
-    }
+def compiled():
+    """Triton's own cache spares it the kernels that have not changed."""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
 
     def kernels(target):
         command = [sys.executable, "-m", "tests.support.compiling", str(target)]

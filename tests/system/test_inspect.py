@@ -3,7 +3,6 @@
 import json
 
 import inspect_ai
-import pytest
 from inspect_ai.dataset import Sample
 from inspect_ai.model import get_model
 from inspect_ai.scorer import match
@@ -12,8 +11,6 @@ from plancha.evals.generated import built_in
 from tests.support.chat_server import run
 from tests.support.models import MEDIUM, SMALL
 from tests.support.servers import launched
-
-pytestmark = pytest.mark.parallel
 
 
 def test_real_logs_are_scored_again_as_inspect_scored_them(tmp_path):

@@ -5,28 +5,14 @@ import re
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import openai
-import pytest
 
 from tests.support.models import MEDIUM
+from tests.support.programs import CHECKOUT
 from tests.support.servers import answers_ok, launched, resident_bytes
 
-pytestmark = pytest.mark.parallel
-
-CHECKOUT = Path(__file__).parents[2]
 MEGABYTE = 10**6
-
-
-def wheel(folder):
-    build = [sys.executable, "-m", "pip", "wheel", "--no-deps"]
-    subprocess.run([*build, "-w", folder, CHECKOUT], check=True)
-    return next(folder.glob("plancha-*.whl"))
-
-
-def git_url(folder):
-    return f"git+{CHECKOUT.as_uri()}"
 
 
 def test_the_dockerfiles_install_steps_give_a_server(tiny_model, tmp_path):
@@ -46,10 +32,12 @@ def test_the_dockerfiles_install_steps_give_a_server(tiny_model, tmp_path):
         assert answers_ok(f"{url}/health_generate")
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_a_fresh_install_is_small_and_serves(tmp_path, source):
+def test_a_wheel_from_a_git_url_is_small_once_installed_and_serves(tmp_path):
+    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{CHECKOUT.as_uri()}"]
+    subprocess.run(build, check=True, cwd=tmp_path)
+    [wheel] = tmp_path.glob("plancha-*.whl")
     venv.create(home := tmp_path / "venv", with_pip=True)
-    subprocess.run([home / "bin/pip", "install", source(tmp_path)], check=True, cwd=tmp_path)
+    subprocess.run([home / "bin/pip", "install", wheel], check=True, cwd=tmp_path)
     size = sum(path.lstat().st_blocks * 512 for path in home.rglob("*"))
     assert size < 300 * MEGABYTE
     assert not [*home.rglob("site-packages/torch"), *home.rglob("site-packages/transformers")]

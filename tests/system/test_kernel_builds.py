@@ -1,25 +1,24 @@
 """tests/native, built for other CPUs and under sanitisers."""
 
 import os
-import platform
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.backends import INSTRUCTION_SETS
+from tests.support.programs import BUILD, CHECKOUT, needs, needs_x86
 
-pytestmark = pytest.mark.parallel
+pytestmark = needs("cmake", "ninja")
 
-SOURCE = Path(__file__).parents[1] / "native"
 QUICK_CASES = 20
 
 
-def build(folder, *definitions, targets=("check",)):
-    subprocess.run(
-        ["cmake", "-S", SOURCE, "-B", folder, *(f"-D{each}" for each in definitions)], check=True
-    )
+def build(name, *definitions, targets=("check",)):
+    """Ninja and this depth of folder are the Python module's, so ccache has its objects."""
+    folder = BUILD / name
+    configure = ["cmake", "-G", "Ninja", "-S", CHECKOUT / "tests/native", "-B", folder]
+    subprocess.run([*configure, *(f"-D{each}" for each in definitions)], check=True)
     jobs = str(os.cpu_count())
     subprocess.run(["cmake", "--build", folder, "-j", jobs, "--target", *targets], check=True)
     return folder
@@ -32,13 +31,13 @@ def checked_instruction_sets(folder, emulator=()):
 
 
 @pytest.fixture(scope="module")
-def sanitised(tmp_path_factory):
+def sanitised():
     # The two checks that are left out would slow the build, and ASan catches what they lead to.
     flags = (
         "CMAKE_CXX_FLAGS=-O0 -fsanitize=address,undefined,float-cast-overflow "
         "-fno-sanitize=null,pointer-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS"
     )
-    return build(tmp_path_factory.mktemp("sanitised"), flags, targets=["check", "fuzz"])
+    return build("sanitised", flags, targets=["check", "fuzz"])
 
 
 def test_odd_shapes_under_sanitisers(sanitised):
@@ -55,11 +54,8 @@ def test_random_programs_under_sanitisers(sanitised):
     assert {case.split()[-1] for case in cases} == set(INSTRUCTION_SETS)
 
 
-@pytest.mark.skipif(
-    not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
-    reason="needs g++-aarch64-linux-gnu and qemu-user",
-)
-def test_neon_under_qemu(tmp_path):
+@needs("aarch64-linux-gnu-g++", "qemu-aarch64")
+def test_neon_under_qemu():
     definitions = [
         "CMAKE_SYSTEM_NAME=Linux",
         "CMAKE_SYSTEM_PROCESSOR=aarch64",
@@ -67,16 +63,14 @@ def test_neon_under_qemu(tmp_path):
         "CMAKE_BUILD_TYPE=Release",
         "CMAKE_EXE_LINKER_FLAGS=-static",
     ]
-    build(tmp_path, *definitions)
+    folder = build("neon", *definitions)
     for cpu, expected in {"neoverse-n1": ["neon", "portable"], "cortex-a53": ["portable"]}.items():
         emulator = ["qemu-aarch64", "-cpu", cpu]
-        assert checked_instruction_sets(tmp_path, emulator) == expected
+        assert checked_instruction_sets(folder, emulator) == expected
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not Path("/usr/include/simde").is_dir(),
-    reason="needs libsimde-dev",
-)
-def test_avx512_and_vnni_through_simde(tmp_path):
-    checked = checked_instruction_sets(build(tmp_path, "EMULATE_X86=ON", "CMAKE_CXX_FLAGS=-O0"))
+@needs_x86
+@pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
+def test_avx512_and_vnni_through_simde():
+    checked = checked_instruction_sets(build("simde", "EMULATE_X86=ON", "CMAKE_BUILD_TYPE=Release"))
     assert checked == ["emulated_avxvnni", "emulated_avx512", "emulated_avx512vnni"]

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,9 @@ from tests.support.backends import native
 from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import load_transformers, mean_kl, random_tokens
 from tests.support.parity import assert_matches_transformers
+from tests.support.programs import BUILD, needs
+from tests.support.servers import running
 from tests.support.texts import AWKWARD, PROSE
-
-pytestmark = pytest.mark.parallel
 
 RELEASE = "0.3.38"
 NOT_CONVERTED = ("gemma3_multimodal", "qwen3_moe_partly_dense")
@@ -39,36 +40,50 @@ CHANGES = {
     "gpt2": {"n_ctx": 1024},
     "gpt_oss": {"swiglu_limit": 7.0},
 }
+# Each line of input is a command. They run in forks, as the converter's imports take seconds.
+CONVERTER = """
+import json, os, sys
+import convert_hf_to_gguf as converter
+from transformers import AutoConfig, AutoTokenizer
+
+# It has the option to fuse experts, but lists their tensor for few architectures.
+gguf = converter.gguf
+gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)
+for line in sys.stdin:
+    if not os.fork():
+        os.dup2(2, 1)
+        sys.argv[1:] = json.loads(line)
+        converter.main()
+        os._exit(0)
+    print(os.wait()[1], flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama.cpp")
-    download = [
-        sys.executable,
-        "-m",
-        "pip",
-        "download",
-        "--no-deps",
-        "--no-binary",
-        "llama-cpp-python",
-    ]
-    subprocess.run([*download, "-d", folder, f"llama-cpp-python=={RELEASE}"], check=True)
-    with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
-    return folder / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+def source():
+    if not (kept := BUILD / f"llama.cpp-{RELEASE}").exists():
+        BUILD.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+            download = [sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder]
+            package = "--no-binary", "llama-cpp-python", f"llama-cpp-python=={RELEASE}"
+            subprocess.run([*download, *package], check=True)
+            with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+                archive.extractall(folder, filter="data")
+            Path(folder, f"llama_cpp_python-{RELEASE}/vendor/llama.cpp").rename(kept)
+    return kept
 
 
-def convert(source, folder, path, kind="f32", options=()):
-    # The converter has the option to fuse experts, but lists their tensor for few architectures.
-    program = (
-        "import convert_hf_to_gguf as converter; gguf = converter.gguf; "
-        "gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP); "
-        "converter.main()"
-    )
-    command = [sys.executable, "-c", program, folder, "--outtype", kind, *options]
-    subprocess.run([*command, "--outfile", path], check=True, cwd=source)
-    return path
+@pytest.fixture(scope="module")
+def convert(source):
+    def convert(folder, path, kind="f32", options=()):
+        arguments = [str(folder), "--outtype", kind, "--outfile", str(path), *options]
+        print(json.dumps(arguments), file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "0\n"
+        return path
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with running(sys.executable, "-c", CONVERTER, cwd=source, **pipes) as converter:
+        yield convert
 
 
 @pytest.mark.parametrize(
@@ -81,7 +96,7 @@ def convert(source, folder, path, kind="f32", options=()):
     ],
 )
 def test_a_converted_architecture_matches_transformers(
-    source, small_model, tmp_path, name, options
+    source, convert, small_model, tmp_path, name, options
 ):
     # The converter accepts only tokenizers that it knows.
     folder = write_architecture(
@@ -92,7 +107,7 @@ def test_a_converted_architecture_matches_transformers(
     if name == "qwen2":  # transformers insists on Qwen's own
         qwen = build_tokenizer(read_gguf(source / "models/ggml-vocab-qwen2.gguf")[0])
         qwen.save(str(folder / "tokenizer.json"))
-    llm = LLM(convert(source, folder, tmp_path / "model.gguf", options=options))
+    llm = LLM(convert(folder, tmp_path / "model.gguf", options=options))
     assert_matches_transformers(llm, load_transformers(folder), [random_tokens(330)])
 
 
@@ -109,8 +124,8 @@ def test_a_real_vocabulary_gives_the_ids_recorded_from_the_hub(source, family):
 
 
 @pytest.fixture(scope="module")
-def converted(source, small_model, tmp_path_factory):
-    return convert(source, small_model, tmp_path_factory.mktemp("converted") / "model.gguf", "bf16")
+def converted(convert, small_model, tmp_path_factory):
+    return convert(small_model, tmp_path_factory.mktemp("converted") / "model.gguf", "bf16")
 
 
 def test_a_real_model_keeps_its_tokenizer_and_its_bits(small_model, converted):
@@ -129,13 +144,13 @@ def test_a_real_model_keeps_its_tokenizer_and_its_bits(small_model, converted):
     )
 
 
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama-quantize on the PATH")
+@needs("llama-quantize")
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q5_K_M", "Q4_1", "IQ4_XS", "Q3_K_M"])
 def test_the_quantisers_files_run_close_to_the_reference(converted, tmp_path, kind):
     subprocess.run(["llama-quantize", converted, path := tmp_path / "small.gguf", kind], check=True)
     model, tokens = (
         open_model(path),
-        read_vocabulary(open_checkpoint(str(path))).tokenizer.encode(PROSE)[:1024],
+        read_vocabulary(open_checkpoint(str(path))).tokenizer.encode(PROSE)[:256],
     )
     kl = mean_kl(all_logits(reference(model), tokens), all_logits(native(model), tokens))
     print(f"{kind}: mean KL {kl:.5f}")

@@ -10,7 +10,8 @@ import httpx
 import pytest
 import yaml
 
-from tests.support.chart import CHART, VARIANTS, needs, render
+from tests.support.chart import CHART, VARIANTS, render
+from tests.support.programs import needs
 from tests.support.scripted import scripted_generator
 from tests.support.servers import answers_ok, free_port, running, serving, wait_until
 

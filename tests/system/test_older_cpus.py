@@ -1,13 +1,12 @@
 """One build must run on any x86-64 CPU, without an illegal instruction."""
 
-import platform
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from plancha import LLM, SamplingParams
+from tests.support.programs import needs, needs_x86
 
 PROGRAM = """
 import sys
@@ -18,9 +17,8 @@ print(instruction_sets()[0], llm.generate("hello", SamplingParams(seed=1))[0].ou
 """
 
 
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
-)
+@needs_x86
+@needs("qemu-x86_64")
 @pytest.mark.parametrize(("cpu", "kernels"), [("IvyBridge", "portable"), ("Haswell", "avx2")])
 def test_the_best_kernels_that_the_cpu_has_are_chosen(tiny_model, cpu, kernels):
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", PROGRAM, tiny_model]

@@ -3,15 +3,18 @@
 import json
 import os
 import subprocess
+import sysconfig
 import venv
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from tests.support.models import SMALL
+from tests.support.programs import BUILD
 from tests.support.servers import launched
 
-pytestmark = pytest.mark.parallel
-
+TOOLS = ["guidellm==0.8.*", "lm-eval[api]==0.4.*", "schemathesis==4.32.*"]
 TASK = """
 task: capitals
 dataset_path: json
@@ -29,16 +32,14 @@ CAPITALS = [
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    venv.create(home := tmp_path_factory.mktemp("tools"), with_pip=True)
-    packages = [
-        "torch==2.13.0",
-        "transformers",
-        "guidellm==0.8.*",
-        "lm-eval[api]==0.4.*",
-        "schemathesis==4.32.*",
-    ]
-    subprocess.run([home / "bin/pip", "install", "-q", "--no-compile", *packages], check=True)
+def run():
+    """The tools borrow this environment's large packages, and install any other versions apart."""
+    home = BUILD / "outside-tools"
+    venv.create(home, symlinks=True)
+    own = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    (own / "borrowed.pth").write_text(str(Path(find_spec("torch").origin).parents[1]))
+    install = [home / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *TOOLS]
+    subprocess.run(install, check=True)
 
     def run(folder, tool, *arguments):
         environment = os.environ | {"HF_DATASETS_CACHE": str(folder)}

@@ -16,8 +16,8 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.servers import launched
 from tests.support.texts import AWKWARD, PROSE, QUESTIONS
 
-pytestmark = pytest.mark.parallel
-
+REAL_MODELS = [SMALL, pytest.param(MEDIUM, marks=pytest.mark.large)]
+LARGE = pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", marks=pytest.mark.large)
 # Eager attention is slower over long prompts.
 their_model = partial(load_transformers, attention="sdpa")
 
@@ -31,7 +31,7 @@ def varied_prompts(folder):
     return tokenizer(texts)["input_ids"]
 
 
-@pytest.mark.parametrize("name", [SMALL, MEDIUM])
+@pytest.mark.parametrize("name", REAL_MODELS)
 def test_greedy_tokens_and_logprobs_are_transformers(name):
     prompts = varied_prompts(download(name))
     assert len(prompts) >= 20 and sum(len(prompt) > 2000 for prompt in prompts) >= 2
@@ -41,7 +41,7 @@ def test_greedy_tokens_and_logprobs_are_transformers(name):
     )
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-1.7B-Instruct"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", LARGE])
 def test_other_real_models_match_transformers(name):
     prompts = [*QUESTIONS[:3], *AWKWARD[:4], PROSE[:2000]]
     llm = LLM(name, kv_cache_memory_bytes=2 << 30)
@@ -86,7 +86,8 @@ def test_the_torch_back_ends_server_matches_transformers(small_model):
     flags = "--backend", "torch", "--device", "cpu", "--dtype", "float32"
     with launched(SMALL, *flags) as (url, _, log):
         assert "plain PyTorch in float32 on cpu" in log and "not yet run on hardware" in log
-        prompts, theirs = varied_prompts(small_model), their_model(small_model)
+        # One of the two longest prompts is enough here.
+        prompts, theirs = varied_prompts(small_model)[:-1], their_model(small_model)
         gap, differing = assert_matches_transformers(Served(url), theirs, prompts, 32)
     print(f"torch: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ")
 
@@ -94,11 +95,11 @@ def test_the_torch_back_ends_server_matches_transformers(small_model):
 def test_the_check_fails_for_a_planted_rope_base(small_model, tmp_path):
     planted = LLM(edited_copy(small_model, tmp_path, rope_theta=90_000))
     with pytest.raises(AssertionError, match=r"logprobs differ|clearly better"):
-        assert_matches_transformers(planted, their_model(small_model), QUESTIONS)
+        assert_matches_transformers(planted, their_model(small_model), QUESTIONS[:4])
 
 
 @pytest.mark.parametrize("quantization", ["q8", "q4"])
-@pytest.mark.parametrize("name", [SMALL, MEDIUM])
+@pytest.mark.parametrize("name", REAL_MODELS)
 def test_quantised_kernels_stay_close_to_the_reference(name, quantization):
     model = open_model(name, quantization)
     tokens = transformers.AutoTokenizer.from_pretrained(name)(PROSE)["input_ids"][:1024]

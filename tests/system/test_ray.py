@@ -15,9 +15,9 @@ import pytest
 from plancha.backends.cluster.runtime import private_ray_environment
 from tests.support.adapters import write_adapter
 from tests.support.models import SMALL, random_tokens
+from tests.support.programs import CHECKOUT
 from tests.support.servers import free_port, launched, wait_until
 
-CHECKOUT = Path(__file__).parents[2]
 PARITY = """
 import sys
 from plancha import LLM

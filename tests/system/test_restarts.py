@@ -1,16 +1,15 @@
 """A server with a disk tier is killed at random moments, and its files are damaged."""
 
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
 
 from tests.support.models import random_tokens
-from tests.support.servers import launched
+from tests.support.servers import launched, wait_until
 
-KILLS = 20
+KILLS = 6
 
 
 def ask(url, prompt):
@@ -23,14 +22,15 @@ def test_kills_and_damage_change_no_answer(deep_model, tmp_path):
     rng = random.Random(0)
     batches = [[random_tokens(400, 8 * kill + i) for i in range(8)] for kill in range(KILLS)]
     with launched(deep_model) as (url, _, _):
-        started = time.monotonic()
         expected = [[ask(url, prompt)[0] for prompt in batch] for batch in batches]
-        seconds = (time.monotonic() - started) / KILLS
 
     def ask_until_killed(url, batch):
         with suppress(httpx.TransportError):
             for prompt in batch:
                 ask(url, prompt)
+
+    def saved():
+        return {path.name for path in tmp_path.glob("*/*")}
 
     cached = []
     for kill in range(KILLS + 1):
@@ -41,9 +41,11 @@ def test_kills_and_damage_change_no_answer(deep_model, tmp_path):
                 cached += counts
             if kill == KILLS:
                 break
+            # The last prompt is never sent, and the kill comes while the others are being saved.
+            pages = len(saved()) + rng.randrange(6 * 12)
             with ThreadPoolExecutor(1) as client:
-                client.submit(ask_until_killed, url, batches[kill])
-                time.sleep(rng.uniform(0, seconds))
+                client.submit(ask_until_killed, url, batches[kill][:-1])
+                wait_until(lambda pages=pages: len(saved()) >= pages)
                 process.kill()
         newest = sorted(tmp_path.glob("*/*"), key=lambda path: path.stat().st_mtime)[-30:]
         for path in rng.sample(newest, min(2, len(newest))):

@@ -5,7 +5,6 @@ import random
 import re
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -66,7 +65,7 @@ def test_cache_aware_routing_gets_more_hits(tiny_model):
 
 
 def test_the_router_follows_the_kv_events(tiny_model):
-    prompts, flags = [random_tokens(200, at) for at in range(6)], ["--kv-event-block-size", 32]
+    rng, flags = random.Random(0), ["--kv-event-block-size", 32]
     with ExitStack() as stack:
         urls = []
         for _ in range(2):
@@ -86,13 +85,16 @@ def test_the_router_follows_the_kv_events(tiny_model):
             ]
         flags += ["--policy", "kv_aware", "--kv-event-model", "m"]
         front = stack.enter_context(router("--worker-urls", *urls, *flags))
-        time.sleep(1)  # for its subscriptions to arrive
-        # It sees none of these, so only the events can tell it where they are.
-        for prompt, url in zip(prompts, random.Random(0).choices(urls, k=6), strict=True):
-            complete(url, prompt)
-        time.sleep(1)
-        usages = [complete(front, prompt)["usage"] for prompt in prompts]
-    assert [each["prompt_tokens_details"]["cached_tokens"] for each in usages] == [199] * 6
+
+        def finds_the_pages():
+            prompts = [random_tokens(200, rng.random()) for _ in range(20)]
+            # It sees none of these, so only the events can tell it where they are.
+            for prompt in prompts:
+                complete(rng.choice(urls), prompt)
+            usages = [complete(front, prompt)["usage"] for prompt in prompts]
+            return {each["prompt_tokens_details"]["cached_tokens"] for each in usages} == {199}
+
+        wait_until(finds_the_pages)  # as its subscriptions take a moment
 
 
 @pytest.mark.parametrize("policy", ["round_robin", "cache_aware"])
@@ -113,7 +115,9 @@ def test_a_replica_that_is_stopped_under_load_loses_no_request(tiny_model, polic
     ):
         load = [clients.submit(keep_asking, url, each) for each in DOCUMENTS]
         try:
-            time.sleep(1)
+            wait_until(
+                lambda: sum(scrape(each)["prompt_tokens_total"] for each in (one, two)) > 8000
+            )
             (victim, going), (_, staying) = sorted(
                 [(first, one), (second, two)],
                 key=lambda each: -scrape(each[1])["prompt_tokens_total"],

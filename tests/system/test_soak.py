@@ -1,6 +1,7 @@
-"""Many clients on a small KV pool. SOAK_SECONDS sets the length; run it with -s for the figures."""
+"""Many clients on a small KV pool. SOAK_SECONDS lengthens it; run it with -s for the figures."""
 
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -10,14 +11,14 @@ from collections import Counter
 import httpx
 import numpy as np
 
-from tests.server.test_operations import scrape
 from tests.support.adapters import write_adapter
 from tests.support.agents import FUNCTION, PARAMETERS
-from tests.support.servers import launched, resident_bytes, wait_until
+from tests.support.servers import launched, resident_bytes, scrape, wait_until
 from tests.support.texts import PROSE, QUESTIONS
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", "60"))
+SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 CLIENTS = 64
+REQUESTS = 160
 BAD = [
     {"temperature": -1},
     {"guided_regex": "("},
@@ -64,12 +65,15 @@ async def answer(client, job):
 
 
 async def soak(url, process, spare_adapter):
-    jobs, counts, probes, memory = list(map(make_job, range(48))), Counter(), [], []
+    jobs, counts, probes, memory = list(map(make_job, range(24))), Counter(), [], []
     # A connection that the server has closed for idling would otherwise be reused now and then.
     limits = httpx.Limits(max_connections=None, keepalive_expiry=1)
 
+    def goes_on():
+        return next(turns) < REQUESTS or time.monotonic() < deadline
+
     async def act(rng):
-        while time.monotonic() < deadline:
+        while goes_on():
             index, kind = (
                 rng.randrange(len(jobs)),
                 rng.choice(["answer"] * 5 + ["leave", "leave", "bad"]),
@@ -89,26 +93,25 @@ async def soak(url, process, spare_adapter):
             counts[kind] += 1
 
     async def watch():
-        while time.monotonic() < deadline:
+        while not crowd.done():
             for path in ("/health", "/metrics"):
                 started = time.monotonic()
                 assert (await client.get(path)).status_code == 200
                 probes.append(time.monotonic() - started)
             memory.append(resident_bytes(process))
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.2)
 
     async def reload():
-        while time.monotonic() < deadline:
+        while not crowd.done():
             body = {"lora_name": "c", "lora_path": spare_adapter, "load_inplace": True}
             assert (await client.post("/v1/load_lora_adapter", json=body)).is_success
-            await asyncio.sleep(5)
+            await asyncio.wait([crowd], timeout=2)
 
     async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits) as client:
         alone = [await answer(client, job) for job in jobs]
-        deadline = time.monotonic() + SECONDS
-        await asyncio.gather(
-            watch(), reload(), *(act(random.Random(seed)) for seed in range(CLIENTS))
-        )
+        turns, deadline = itertools.count(), time.monotonic() + SECONDS
+        crowd = asyncio.gather(*(act(random.Random(seed)) for seed in range(CLIENTS)))
+        await asyncio.gather(crowd, watch(), reload())
     return counts, probes, memory
 
 

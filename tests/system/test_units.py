@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.chart import needs
+from tests.support.programs import needs
 
 UNITS = Path(__file__).parents[2] / "deploy/systemd"
 
