@@ -1,5 +1,6 @@
 """Every name that the manual shows exists. Programs that follow the manual depend on them."""
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -128,3 +129,44 @@ def test_metrics(url):
     served |= {re.sub(r"_(total|seconds)\w*$", "", name) for name in served}
     assert len(shown) > 30
     assert shown - served == set()
+
+
+def prose(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(path):
+    """Those that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def test_links():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!http)(.*?)\)", prose(page))
+    ]
+    assert len(links) > 100
+    assert [(page.name, link) for page, link in links if not resolves(page, link)] == []
+    assert not resolves(ROOT / "README.md", "docs/serving.md#no-such-heading")
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES["README.md"], re.MULTILINE)
+    assert {*listed, "README.md"} == PAGES.keys()
+
+
+def test_error_messages():
+    trees = [ast.parse(path.read_text()) for path in ROOT.glob("src/plancha/**/*.py")]
+    constants = (node for tree in trees for node in ast.walk(tree) if type(node) is ast.Constant)
+    said = "\n".join(str(node.value) for node in constants)
+    messages = re.findall(r"^\| `(.*?)` \|", PAGES["troubleshooting.md"], re.MULTILINE)
+    assert len(messages) > 25
+    parts = [part.strip() for message in messages for part in message.split("...")]
+    assert [part for part in parts if part not in said] == []
