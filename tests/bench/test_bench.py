@@ -52,7 +52,7 @@ def test_two_servers_get_the_same_load(tmp_path):
 def test_the_figures_of_known_timings():
     quick = Outcome(0, [1, 1.5, 2], prompt_tokens=10, tokens=3)
     slow = Outcome(0, [3, 3.5, 4], prompt_tokens=90, tokens=3)
-    summary = summarise([[quick, slow, Outcome(0, error="refused")]], slo_first=2, slo_between=0.6)
+    summary = summarise([[quick, slow, Outcome(0, error="refused")]], slo_ttft=2, slo_tpot=0.6)
     assert (summary["throughput"], summary["prefill"], summary["decode"]) == (1.5, 20, 2)
     assert (summary["ttft"]["p50"], summary["inter_token"]["p99"]) == (2, 0.5)
     assert (summary["slo_attainment"], summary["failed"], summary["error"]) == (1 / 3, 1, "refused")

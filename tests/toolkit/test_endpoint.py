@@ -57,14 +57,14 @@ def waits(monkeypatch):
 )
 def test_a_patient_call_heeds_retry_after(waits, header, seconds):
     with answering(FINE, refusal(429, f"Retry-After: {header}"), FINE) as (port, _):
-        assert Endpoint(f"127.0.0.1:{port}").post("/a", {}, is_patient=True)
+        assert Endpoint(f"127.0.0.1:{port}").post("/a", {}, retry=True)
     assert waits == [seconds]
 
 
 def test_a_patient_call_backs_off_and_then_gives_up(waits):
     faults = b"", refusal(500, "Retry-After: soon"), refusal(408), refusal(502), refusal(503)
     with answering(FINE, *faults) as (port, _), pytest.raises(PlanchaError, match="answered 503"):
-        Endpoint(f"127.0.0.1:{port}").post("/a", {}, is_patient=True)
+        Endpoint(f"127.0.0.1:{port}").post("/a", {}, retry=True)
     assert list(map(int, waits)) == [2, 4, 8]
 
 
@@ -107,7 +107,7 @@ def test_a_redirect_is_named_and_not_followed():
             answering(FINE, moved) as (port, _),
             pytest.raises(PlanchaError, match=f"to .*{other}"),
         ):
-            Endpoint(f"127.0.0.1:{port}", "key").post("/a", {}, is_patient=True)
+            Endpoint(f"127.0.0.1:{port}", "key").post("/a", {}, retry=True)
     assert not strays
 
 

@@ -9,7 +9,7 @@ from plancha.cli import plancha
 from plancha.engine.options import EngineOptions
 from plancha.text.generator import Generator
 from plancha.tuning.kv_compare import METHODS, recommend
-from plancha.tuning.kv_trials import Exam, differences, sit
+from plancha.tuning.kv_trials import RecallTest, differences, run_recall
 from tests.support.models import log_softmax, mean_kl
 from tests.support.texts import PROSE
 
@@ -65,7 +65,7 @@ def test_a_real_model_recalls_facts_unless_they_were_evicted(small_model):
     def recall(**options):
         generator = Generator.load(small_model, EngineOptions(**options))
         encode = lambda text: generator.encode(text, add_special_tokens=False)  # noqa: E731
-        return sit(generator.engine, Exam.of(encode(PROSE), encode, 256, 8)).recall
+        return run_recall(generator.engine, RecallTest.of(encode(PROSE), encode, 256, 8)).recall
 
     assert recall() >= 0.5
     assert recall(kv_policy="h2o", kv_budget=16) == 0

@@ -66,7 +66,7 @@ def test_splitting_pays_only_when_prompts_would_disturb_streams(gap, pays):
 
 
 def test_round_robin_needs_more_replicas_for_conversations():
-    jobs = [Job(traffic.noise(320 + 32 * (at % 4), at // 4), 4) for at in range(64)]
+    jobs = [Job(traffic.random_ids(320 + 32 * (at % 4), at // 4), 4) for at in range(64)]
     result = plan(jobs, Targets(2, 1), rate=100)
     assert result["shared_prefix_share"] == pytest.approx((320 + 352 + 384) / 1472, abs=0.001)
     routing = result["routing"]

@@ -99,7 +99,7 @@ def test_a_gain_that_is_gone_when_timed_again_is_not_kept():
     assert tune.tune(Lucky(), SearchProposer(0), Schedule(), rounds=2, proposals=4)[1] is None
 
 
-def test_the_judge_rejects_a_schedule_that_changes_one_bit(tiny_model, monkeypatch):
+def test_the_timer_rejects_a_schedule_that_changes_one_bit(tiny_model, monkeypatch):
     engine = LLM(tiny_model)._generator.engine
     backend, run = engine.backend, engine.backend.run
 
@@ -108,10 +108,10 @@ def test_the_judge_rejects_a_schedule_that_changes_one_bit(tiny_model, monkeypat
         backend.logits.view("u4")[0, 5] ^= backend.schedule == POOR
         return results
 
-    judge = tune.BackendJudge(engine, ["decode", "prefill"])
-    assert judge.time(POOR, 1, 0)
+    timer = tune.BackendTimer(engine, ["decode", "prefill"])
+    assert timer.time(POOR, 1, 0)
     monkeypatch.setattr(backend, "run", faulty)
-    assert judge.time(POOR, 1, 0) is None
+    assert timer.time(POOR, 1, 0) is None
 
 
 def test_a_model_proposes_through_an_endpoint(tiny_model):
@@ -139,7 +139,7 @@ def test_what_tune_saves_is_what_the_next_load_uses(tiny_model, tmp_path, monkey
         return LLM(tiny_model, **options)._generator.engine.backend
 
     monkeypatch.setenv("PLANCHA_CACHE", str(tmp_path))
-    monkeypatch.setattr(tune, "BackendJudge", lambda engine, cases: Landscape())
+    monkeypatch.setattr(tune, "BackendTimer", lambda engine, cases: Landscape())
     result = CliRunner().invoke(
         plancha, ["tune", str(tiny_model), "--start", '{"tasks_per_thread": 8}']
     )

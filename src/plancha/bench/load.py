@@ -1,4 +1,4 @@
-"""Putting load on a server, and summing up how it did."""
+"""The load generator: it sends requests to a server, times them and summarises the timings."""
 
 import itertools
 import random
@@ -68,7 +68,7 @@ def run_load(
     seed: str,
     advance: Callable[[int], None],
 ) -> list[Outcome]:
-    """With a rate, requests arrive at random whether or not earlier ones have ended."""
+    """Send the requests from `clients` threads, or as Poisson arrivals if there is a `rate`."""
 
     def serve(body: Json, due: float | None) -> Outcome:
         outcome = send(endpoint, body, due)
@@ -89,16 +89,16 @@ def run_load(
 
 
 def summarise(
-    rounds: Sequence[Sequence[Outcome]], slo_first: float | None, slo_between: float | None
+    rounds: Sequence[Sequence[Outcome]], slo_ttft: float | None, slo_tpot: float | None
 ) -> Json:
-    """Rates are medians over the rounds. Percentiles are over all requests, in seconds."""
+    """Throughput, as the median of the rounds, and latency percentiles in seconds."""
     every = [outcome for outcomes in rounds for outcome in outcomes]
     good = [outcome for outcome in every if not outcome.error]
     summary: Json = {"requests": len(every), "failed": len(every) - len(good)}
     summary["error"] = next((outcome.error for outcome in every if outcome.error), None)
-    if slo_first or slo_between:
+    if slo_ttft or slo_tpot:
         met = (
-            each.first_token <= (slo_first or np.inf) and each.per_token <= (slo_between or np.inf)
+            each.first_token <= (slo_ttft or np.inf) and each.per_token <= (slo_tpot or np.inf)
             for each in good
         )
         summary["slo_attainment"] = sum(met) / len(every)

@@ -50,7 +50,7 @@ def print_results(results: Sequence[Json]) -> None:
 
 
 def plot_results(results: Sequence[Json], path: Path) -> None:
-    """A panel for each workload: its rate, and its times where there are any."""
+    """Plot a panel for each workload, with its throughput and any latencies."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -32,7 +32,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 @dataclass(frozen=True)
 class Workload:
-    """Prompts are random token ids, so that lengths are exact and nothing is cached by chance."""
+    """A synthetic load. Prompts are random ids, so lengths are exact and no cache hits by luck."""
 
     clients: int
     prompt: int
@@ -45,7 +45,7 @@ class Workload:
         return self.prefix + self.prompt + self.output
 
     def bodies(self, count: int, seed: str, vocabulary: int) -> list[Json]:
-        """A short request that warms the server and the prefix, and then `count` to measure."""
+        """Request bodies: a short one to warm the server and the prefix, then `count` to time."""
 
         def ids(rng: random.Random, length: int) -> list[int]:
             # The lowest ids are special tokens and bytes.
@@ -111,7 +111,7 @@ def request_body(record: object, place: str) -> Json | None:
 
 
 def _first_exchange(turns: list[Json], length: int | None, place: str) -> Json | None:
-    """The first question, to be answered at about its recorded answer's length. Some have none."""
+    """A request for a ShareGPT record's first question, sized by its answer, or None."""
     messages: list[Json] = []
     for turn in turns:
         role, text = (

@@ -48,7 +48,7 @@ def claims(
     json_path: Path | None,
 ) -> None:
     """Say which claims some Inspect AI logs or drift runs support. A folder gets a census."""
-    from plancha.evals.claims import Inquiry, examine
+    from plancha.evals.claims import Query, examine
     from plancha.evals.evidence import SUFFIXES, read_evidence
     from plancha.evals.readings import USUAL_FAMILIES, read_families
     from plancha.progress import progress
@@ -76,7 +76,7 @@ def claims(
     if not tasks:
         raise PlanchaError(f"there is no file here that ends in {', '.join(SUFFIXES)}")
     hashes = _freeze(frozen, [log for each in tasks.values() for log in each]) if frozen else {}
-    results = [examine(each, Inquiry(families, kinds, models, hashes)) for each in tasks.values()]
+    results = [examine(each, Query(families, kinds, models, hashes)) for each in tasks.values()]
     if any(path.is_dir() for path in logs):
         _print_census(results)
     else:

@@ -162,7 +162,7 @@ def compare(
     from plancha.engine.statistics import MIN_TOKENS
     from plancha.toolkit.tables import read_file
     from plancha.tuning import kv_compare
-    from plancha.tuning.kv_trials import Exam
+    from plancha.tuning.kv_trials import RecallTest
 
     EngineOptions(kv_policy="h2o", kv_budget=kv_budget)
     names = dict.fromkeys([kv_compare.BASELINE, *(methods or kv_compare.METHODS)])
@@ -177,13 +177,13 @@ def compare(
     if len(tokens) < (needed := scored + MIN_TOKENS * must_fit):
         raise PlanchaError(f"{text} has {len(tokens)} tokens, and this needs {needed}")
     encode = partial(generator.tokenizer.encode, add_special_tokens=False)
-    exams = [Exam.of(tokens, encode, context, output) for context in sorted(set(contexts))]
-    if (length := len(exams[-1].tokens)) > (limit := generator.engine.max_model_len):
+    tests = [RecallTest.of(tokens, encode, context, output) for context in sorted(set(contexts))]
+    if (length := len(tests[-1].tokens)) > (limit := generator.engine.max_model_len):
         raise PlanchaError(f"with its questions that is {length} tokens, and the limit is {limit}")
 
     backend = cast(CpuBackend, generator.engine.backend)
     comparison, results = (
-        kv_compare.Comparison(exams, rates, requests, memory or backend.kv_bytes),
+        kv_compare.Comparison(tests, rates, requests, memory or backend.kv_bytes),
         [],
     )
     # A slow tier is reserved whole, so it gets only what the requests could use.
@@ -216,7 +216,7 @@ def compare(
     click.echo(
         f"For {wish}: {best['flags']}{limit_flag}" if best else f"None of these holds {wish}."
     )
-    full = results[len(exams) - 1]["recall"]  # the baseline's, at the longest context
+    full = results[len(tests) - 1]["recall"]  # the baseline's, at the longest context
     if best and best["recall"] < full:
         click.echo(
             f"But it recalled {best['recall']:.0%} of the facts, where float16 had {full:.0%}."

@@ -65,7 +65,7 @@ def tune(
 
     first = backend.schedule.changed(start)
     best, winner = search.tune(
-        search.BackendJudge(engine, cases), proposer, first, rounds, proposals
+        search.BackendTimer(engine, cases), proposer, first, rounds, proposals
     )
     by_case = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in best.speedups.items())
     click.echo(

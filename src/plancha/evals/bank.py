@@ -44,7 +44,7 @@ _ANNOTATION = {
 _ALIKE = 0.5
 
 
-def posed(question: str) -> str:
+def step_by_step(question: str) -> str:
     return f"{question}\nWork step by step, briefly, and end with the answer."
 
 
@@ -90,7 +90,7 @@ class Bank:
         return sorted(counts, key=lambda label: (-counts[label], label))
 
     def select(self, modes: Collection[str], count: int) -> list[Mistake]:
-        """Greedily: by the modes not yet covered, then by all modes, then the first."""
+        """Mistakes that cover the failure modes: greedily, by uncovered modes, then by all."""
         wanted, uncovered, rest = set(modes), set(modes), list(self.mistakes)
         chosen: list[Mistake] = []
         while rest and len(chosen) < count:
@@ -112,10 +112,10 @@ def build_bank(
     journal: Path,
     clients: int,
 ) -> tuple[Bank, int]:
-    """Also returns how many mistakes the annotator gave no usable labels for."""
+    """Collect and label the weak models' mistakes. It also counts those left with no label."""
 
     def sample(endpoint: Endpoint, prompt: Prompt, seed: int) -> Json:
-        reply = ask(endpoint, posed(prompt.prompt), prompt.max_tokens, seed=seed, **SAMPLING)
+        reply = ask(endpoint, step_by_step(prompt.prompt), prompt.max_tokens, seed=seed, **SAMPLING)
         # One that was cut short has not yet gone wrong.
         is_wrong = not (reply.is_cut or grade(prompt, reply.text))
         found = {"question": prompt.prompt, "answer": prompt.answer, "wrong": reply.text.strip()}
@@ -187,7 +187,7 @@ def _mistake(entry: Json, note: Json) -> Mistake | None:
 
 
 def _merge_labels(mistakes: Sequence[Mistake]) -> list[Mistake]:
-    """Labels that are too fine match nothing, so each joins a commoner one with the same words."""
+    """Merge each label into a commoner one that shares its words, as rare labels match nothing."""
     leaders: dict[str, set[str]] = {}
     names = {}
     for label, _ in Counter(label for each in mistakes for label in each.labels).most_common():

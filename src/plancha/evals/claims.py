@@ -23,22 +23,22 @@ class Stop(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inquiry:
+class Query:
     families: Mapping[str, Family]  # each also admits the choices of those before it
     kinds: Sequence[str] = ()  # by default, all that the number of models allows
     models: Sequence[str] = ()  # by default, all
     frozen: Mapping[str, str] = field(default_factory=dict)  # the hashes that files must have
 
 
-def examine(logs: Sequence[Evidence], inquiry: Inquiry) -> Json:
-    """The logs are those of one task."""
+def examine(logs: Sequence[Evidence], query: Query) -> Json:
+    """Report which claims one task's logs support, or the first gate that they fail."""
     counts = Counter(log.model for log in logs)
     named = {
         log.model if counts[log.model] == 1 and log.model else str(log.path): log for log in logs
     }
-    chosen = {name: log for name, log in named.items() if name in (inquiry.models or named)}
+    chosen = {name: log for name, log in named.items() if name in (query.models or named)}
     result: Json = {"task": logs[0].task, "sha256": {str(log.path): log.sha256 for log in logs}}
-    if stop := next(_stops(named, chosen, inquiry), None):
+    if stop := next(_stops(named, chosen, query), None):
         return result | {"stop": stop._asdict()}
 
     scorers = {name: Scorer(log) for name, log in chosen.items()}
@@ -52,30 +52,28 @@ def examine(logs: Sequence[Evidence], inquiry: Inquiry) -> Json:
             "interval": wilson(score * count, count),
         }
     result["families"] = {}
-    for size, name in enumerate(inquiry.families, 1):
-        readings = enumerate_readings(list(inquiry.families.values())[:size])
+    for size, name in enumerate(query.families, 1):
+        readings = enumerate_readings(list(query.families.values())[:size])
         table = {each: {who: scorers[who].score(each) for who in chosen} for each in readings}
-        claims = [
-            _verdict(claim, ask, table) for claim, ask in _claims(list(chosen), inquiry.kinds)
-        ]
+        claims = [_verdict(claim, ask, table) for claim, ask in _claims(list(chosen), query.kinds)]
         result["families"][name] = {"readings": len(readings), "claims": claims}
     return result
 
 
 def _stops(
-    named: Mapping[str, Evidence], chosen: Mapping[str, Evidence], inquiry: Inquiry
+    named: Mapping[str, Evidence], chosen: Mapping[str, Evidence], query: Query
 ) -> Iterator[Stop]:
-    """In the order of the gates. Each check may rely on those before it."""
+    """The gates that the logs fail, in order. Each check may rely on those before it."""
     for log in named.values():
         if log.unreadable:
             yield Stop("source binding", f"a log in {log.path}: {log.unreadable}")
         if not log.source:
             yield Stop("source binding", f"the version of the code that made {log.path}")
-        if inquiry.frozen and inquiry.frozen.get(str(log.path)) != log.sha256:
+        if query.frozen and query.frozen.get(str(log.path)) != log.sha256:
             yield Stop("source binding", f"{log.path} as it was frozen")
-    if absent := set(inquiry.models) - named.keys():
+    if absent := set(query.models) - named.keys():
         yield Stop("claim selection", f"a log of {min(absent)}; there are {', '.join(named)}")
-    if len(chosen) < 2 and set(inquiry.kinds) - {"score"}:
+    if len(chosen) < 2 and set(query.kinds) - {"score"}:
         yield Stop("claim selection", "a second model's log")
     logs = list(chosen.values())
     for log in logs:
@@ -97,7 +95,7 @@ def _stops(
         if log.unreplayable or log.repeats not in REPEATS:
             fault = log.unreplayable or f"its repeats are combined by {log.repeats}"
             yield Stop("execution", f"a way to score {log.path} again: {fault}")
-    axes = [item for family in inquiry.families.values() for item in family.items()]
+    axes = [item for family in query.families.values() for item in family.items()]
     for axis, choices in axes:
         for choice, reason in choices.items():
             if not (isinstance(reason, str) and reason.strip()):
@@ -140,7 +138,7 @@ def _claims(
 
 
 def _verdict(claim: str, ask: Callable[[Scores], str], table: Mapping[Reading, Scores]) -> Json:
-    """Each answer is shown with the reading that departs least from the original."""
+    """Whether all readings agree on a claim. Each answer cites the reading nearest the original."""
     answers: dict[str, str] = {}
     for reading in sorted(table, key=lambda each: sum(map(str.__ne__, each, Reading()))):
         answers.setdefault(ask(table[reading]), str(reading))

@@ -1,4 +1,4 @@
-"""Asking a server a question, with patience."""
+"""Asking a server for answers, grades and embeddings, with retries."""
 
 import json
 import math
@@ -36,7 +36,7 @@ class Reply:
 def ask(endpoint: Endpoint, text: str, max_tokens: int, **fields: Any) -> Reply:
     body = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens}
     body |= {"temperature": 0, "seed": SEED} | fields
-    reply = endpoint.post("/chat/completions", body, is_patient=True)
+    reply = endpoint.post("/chat/completions", body, retry=True)
     try:
         [choice], usage = reply["choices"], reply.get("usage") or {}
         tokens = [
@@ -61,7 +61,7 @@ def ask(endpoint: Endpoint, text: str, max_tokens: int, **fields: Any) -> Reply:
 def ask_for_json(
     endpoint: Endpoint, text: str, properties: Json, max_tokens: int
 ) -> tuple[Json, Reply]:
-    """The object is empty if the reply was not one."""
+    """Ask for a JSON object with these properties. It is empty if the reply was not one."""
     schema = {
         "type": "object",
         "properties": properties,
@@ -100,10 +100,10 @@ def check_judge(prompts: Sequence[Prompt], judge: Endpoint | None) -> None:
 
 
 def embedding_shift(endpoint: Endpoint, first: str, second: str) -> float:
-    """One less the cosine."""
+    """The cosine distance between two texts' embeddings."""
     if not (first.strip() and second.strip()):
         return 1.0
-    reply = endpoint.post("/embeddings", {"input": [first, second]}, is_patient=True)
+    reply = endpoint.post("/embeddings", {"input": [first, second]}, retry=True)
     try:
         a, b = (each["embedding"] for each in reply["data"])
         return float(

@@ -18,7 +18,7 @@ from plancha.evals.bank import (
     Mistake,
     check_complete,
     check_gradable,
-    posed,
+    step_by_step,
 )
 from plancha.evals.client import Reply, ask, ask_for_json, grade
 from plancha.evals.graders import words
@@ -32,7 +32,7 @@ SELECTIONS = ("static", "dynamic", "random", "none")
 METHODS = ("zero-shot", "random", "vote", "static", "dynamic")
 
 _OFFERED_MODES = 20
-_FORESEEING = """These are kinds of mistake: {modes}.
+_PREDICTION_PROMPT = """These are kinds of mistake: {modes}.
 
 Reply in JSON, with up to 5 of them under "modes": the likeliest in answering this question.
 
@@ -73,7 +73,7 @@ class Critic:
         replies: list[Reply] = []
         modes = self._bank.profile[:MAX_LABELS] if selection in ("static", "dynamic") else []
         if selection == "dynamic":
-            modes = self._foresee(question, replies) or modes
+            modes = self._predict_modes(question, replies) or modes
         shown = self._bank.select(modes, self._examples) if modes else []
         if selection == "random":
             mistakes = self._bank.mistakes
@@ -81,7 +81,7 @@ class Critic:
         replies.append(ask(self._endpoint, _with_examples(shown, question), max_tokens))
         return _total(replies[-1].text, modes, replies)
 
-    def _foresee(self, question: str, replies: list[Reply]) -> list[str]:
+    def _predict_modes(self, question: str, replies: list[Reply]) -> list[str]:
         offered = self._bank.profile[:_OFFERED_MODES]
         form = {
             "modes": {
@@ -90,7 +90,7 @@ class Critic:
                 "maxItems": MAX_LABELS,
             }
         }
-        text = _FORESEEING.format(modes=", ".join(offered), question=question)
+        text = _PREDICTION_PROMPT.format(modes=", ".join(offered), question=question)
         found, reply = ask_for_json(self._endpoint, text, form, 128)
         replies.append(reply)
         named = found["modes"] if isinstance(found.get("modes"), list) else []
@@ -102,7 +102,7 @@ class Critic:
                 return tuple(each.value for each in numbers(reply.text)[-1:])
             return tuple(words(reply.text))
 
-        text = posed(prompt.prompt)
+        text = step_by_step(prompt.prompt)
         replies = [
             ask(self._endpoint, text, prompt.max_tokens, seed=seed, **SAMPLING)
             for seed in range(votes)
@@ -119,7 +119,7 @@ def evaluate(
     journal: Path,
     clients: int,
 ) -> list[Json]:
-    """The first method is what the others are compared with."""
+    """Score each method on the prompts, and compare it with the first method."""
 
     def attempt(method: str, prompt: Prompt) -> Json:
         selection = "none" if method == "zero-shot" else method
@@ -175,13 +175,13 @@ def _summary(method: str, entries: Sequence[Json], baseline: Sequence[Json]) -> 
 
 def _with_examples(mistakes: Sequence[Mistake], question: str) -> str:
     if not mistakes:
-        return posed(question)
+        return step_by_step(question)
     shown = "\n\n".join(
         f"Question: {each.question}\nWrong answer: {each.wrong}\nCritique: {each.critique}"
         for each in mistakes
     )
     lead, order = "Here are mistakes that others made.", "Avoid them, and answer this."
-    return "\n\n".join([lead, shown, order, posed(question)])
+    return "\n\n".join([lead, shown, order, step_by_step(question)])
 
 
 def _total(text: str, modes: list[str], replies: Sequence[Reply]) -> CriticAnswer:

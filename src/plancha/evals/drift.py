@@ -15,8 +15,8 @@ Flip = Literal["to wrong", "to right", "reworded"]
 Shift = Callable[[str, str], float]
 
 
-class Fork(NamedTuple):
-    """The first token that differs."""
+class Divergence(NamedTuple):
+    """The first token at which two replies differ."""
 
     position: int
     before: str
@@ -30,13 +30,13 @@ class Change:
     before: Answer
     after: Answer
     flip: Flip | None
-    fork: Fork | None
+    fork: Divergence | None
     shift: float | None
 
 
 @dataclass(frozen=True)
 class Drift:
-    """Of one workload, or of all."""
+    """The changes between two runs, for one workload or for all."""
 
     workload: str
     compared: int
@@ -108,10 +108,10 @@ def _change(at: int, before: Answer, after: Answer, measure: Shift | None) -> Ch
         flip = "reworded" if shift is None or shift > MAX_SHIFT else None
     elif before.is_right != after.is_right:
         flip = "to right" if after.is_right else "to wrong"
-    return Change(at, before, after, flip, _fork(before.reply, after.reply), shift)
+    return Change(at, before, after, flip, _divergence(before.reply, after.reply), shift)
 
 
-def _fork(before: Reply, after: Reply) -> Fork | None:
+def _divergence(before: Reply, after: Reply) -> Divergence | None:
     if not (before.tokens and after.tokens):
         return None
     # Some servers leave the end token out.
@@ -119,5 +119,5 @@ def _fork(before: Reply, after: Reply) -> Fork | None:
     for at, ((own, scores), (other, _)) in enumerate(zip(ours, theirs, strict=False)):
         if own != other:
             gap = scores[own] - scores[other] if {own, other} <= scores.keys() else None
-            return Fork(at, own, other, gap)
+            return Divergence(at, own, other, gap)
     return None

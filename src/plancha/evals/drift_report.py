@@ -1,4 +1,4 @@
-"""Drift for people and for CI. The last of the drifts is that of all workloads."""
+"""Drift reports for the terminal, JSON, JUnit and HTML. The last drift is that of all workloads."""
 
 import re
 from collections.abc import Sequence
@@ -147,5 +147,5 @@ def _change(change: Change) -> Json:
 
 
 def _for_xml(text: str) -> str:
-    """XML has no way at all to write these characters."""
+    """The text, rid of characters that XML cannot hold even when escaped."""
     return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)

@@ -1,4 +1,4 @@
-"""What an evaluation left behind, from Inspect AI's logs or from our own runs."""
+"""An evaluation's stored outputs and scores, from Inspect AI's logs or from drift runs."""
 
 import asyncio
 import hashlib
@@ -50,7 +50,7 @@ class Evidence:
 
 
 def read_evidence(path: Path) -> Evidence:
-    """A file that is not a log is evidence of nothing, which is a finding and not an error."""
+    """Read a log. A file that is not one is marked unreadable, which is a finding, not an error."""
     try:
         with path.open("rb") as file:
             evidence = Evidence(path, hashlib.file_digest(file, "sha256").hexdigest(), path.name)

@@ -38,8 +38,8 @@ _PROBLEMS: dict[str, Callable[[int, int, int], int]] = {
 _QUESTIONS_ON_A_PASSAGE = 10
 
 
-class _Dice:
-    """Of `random`'s methods, only `random` is promised to stay the same between Pythons."""
+class _Rng:
+    """Random choices built on `random()`, the one method that is stable across Python versions."""
 
     def __init__(self, seed: str) -> None:
         self._rng = random.Random(seed)
@@ -50,17 +50,17 @@ class _Dice:
 
 def built_in(name: str) -> list[Prompt]:
     size, facts = SETS[name]
-    makers = _arithmetic(_Dice("sums")), _extraction(_Dice("notes")), _json(_Dice("json"))
+    makers = (_arithmetic(_Rng("sums")), _extraction(_Rng("notes")), _json(_Rng("json")))
     return [
         prompt
-        for maker in (*makers, _recall(_Dice("recall"), facts))
+        for maker in (*makers, _recall(_Rng("recall"), facts))
         for prompt in islice(_distinct(maker), size)
     ]
 
 
 def word_problems(size: int, *, held_out: bool) -> list[Prompt]:
-    """The two kinds have no problem in common."""
-    problems = islice(_distinct(_word_problems(_Dice("problems"))), int(held_out), None, 2)
+    """Generated word problems. The held-out ones share none with the others."""
+    problems = islice(_distinct(_word_problems(_Rng("problems"))), int(held_out), None, 2)
     return list(islice(problems, size))
 
 
@@ -72,10 +72,10 @@ def _distinct(prompts: Iterator[Prompt]) -> Iterator[Prompt]:
             yield prompt
 
 
-def _arithmetic(dice: _Dice) -> Iterator[Prompt]:
+def _arithmetic(rng: _Rng) -> Iterator[Prompt]:
     while True:
-        a, b = dice.pick(range(11, 400)), dice.pick(range(2, 60))
-        sign, result = dice.pick([("+", a + b), ("-", a - b), ("*", a * b)])
+        a, b = rng.pick(range(11, 400)), rng.pick(range(2, 60))
+        sign, result = rng.pick([("+", a + b), ("-", a - b), ("*", a * b)])
         yield Prompt(
             f"What is {a} {sign} {b}? Give only the number.",
             str(result),
@@ -85,21 +85,21 @@ def _arithmetic(dice: _Dice) -> Iterator[Prompt]:
         )
 
 
-def _extraction(dice: _Dice) -> Iterator[Prompt]:
+def _extraction(rng: _Rng) -> Iterator[Prompt]:
     while True:
-        who, start, end = dice.pick(_NAMES), dice.pick(_CITIES[:6]), dice.pick(_CITIES[6:])
-        note = f"{who} sent {dice.pick(range(2, 90))} {dice.pick(_THINGS)} from {start} to {end}."
-        question, answer = dice.pick([("sender", who), ("origin", start), ("destination", end)])
+        who, start, end = rng.pick(_NAMES), rng.pick(_CITIES[:6]), rng.pick(_CITIES[6:])
+        note = f"{who} sent {rng.pick(range(2, 90))} {rng.pick(_THINGS)} from {start} to {end}."
+        question, answer = rng.pick([("sender", who), ("origin", start), ("destination", end)])
         text = f"{note}\nWhat is the {question}? Answer in one word."
         yield Prompt(text, answer, "extraction", "f1", 16)
 
 
-def _json(dice: _Dice) -> Iterator[Prompt]:
+def _json(rng: _Rng) -> Iterator[Prompt]:
     while True:
         facts = {
-            "name": dice.pick(_NAMES),
-            "age": dice.pick(range(18, 80)),
-            "city": dice.pick(_CITIES),
+            "name": rng.pick(_NAMES),
+            "age": rng.pick(range(18, 80)),
+            "city": rng.pick(_CITIES),
         }
         schema = {
             "type": "object",
@@ -111,19 +111,19 @@ def _json(dice: _Dice) -> Iterator[Prompt]:
         yield Prompt(text, json.dumps(schema), "json", "json", 48)
 
 
-def _recall(dice: _Dice, facts: int) -> Iterator[Prompt]:
+def _recall(rng: _Rng, facts: int) -> Iterator[Prompt]:
     for first in count(100, facts):
-        codes = {locker: dice.pick(range(1000, 10_000)) for locker in range(first, first + facts)}
+        codes = {locker: rng.pick(range(1000, 10_000)) for locker in range(first, first + facts)}
         passage = "\n".join(f"Locker {locker} opens with {code}." for locker, code in codes.items())
         for _ in range(_QUESTIONS_ON_A_PASSAGE):
-            locker = dice.pick(list(codes))
+            locker = rng.pick(list(codes))
             text = f"{passage}\n\nWhat does locker {locker} open with? Give only the code."
             yield Prompt(text, str(codes[locker]), "recall", "number", 24)
 
 
-def _word_problems(dice: _Dice) -> Iterator[Prompt]:
+def _word_problems(rng: _Rng) -> Iterator[Prompt]:
     while True:
-        text, solve = dice.pick(list(_PROBLEMS.items()))
-        a, b, c = dice.pick(range(23, 99)), dice.pick(range(12, 40)), dice.pick(range(3, 10))
-        problem = text.format(who=dice.pick(_NAMES), things=dice.pick(_THINGS), a=a, b=b, c=c)
+        text, solve = rng.pick(list(_PROBLEMS.items()))
+        a, b, c = rng.pick(range(23, 99)), rng.pick(range(12, 40)), rng.pick(range(3, 10))
+        problem = text.format(who=rng.pick(_NAMES), things=rng.pick(_THINGS), a=a, b=b, c=c)
         yield Prompt(problem, str(solve(a, b, c)), "word problems", "number", 256)

@@ -45,7 +45,7 @@ def _fits_schema(reply: str, schema: str) -> bool:
 
 
 def _same_text(reply: str, answer: str) -> bool:
-    """But for letter case, spacing, and quotes or a full stop around it."""
+    """Equality that ignores letter case, spacing, and surrounding quotes or a full stop."""
     return reply.strip("\"'.*` \n").casefold().split() == answer.strip("\"'.*` ").casefold().split()
 
 

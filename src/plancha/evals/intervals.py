@@ -1,4 +1,4 @@
-"""Sampling error."""
+"""Confidence intervals."""
 
 import math
 
@@ -6,7 +6,7 @@ _Z = 1.96
 
 
 def wilson(hits: float, count: int) -> tuple[float, float]:
-    """The 95% interval of a share."""
+    """Wilson's 95% interval for a proportion."""
     if not count:
         return 0.0, 1.0
     share, pull = hits / count, _Z**2 / count

@@ -1,4 +1,4 @@
-"""A file of results that grows a line at a time, so that long work can be taken up again."""
+"""An append-only JSON Lines file of results, so that interrupted work can resume."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ _MAX_FAILURES = 5
 
 @dataclass
 class Journal:
-    """Its first line is a header. Each other has an `id`, and a later one replaces an earlier."""
+    """A journal's header line, and its entries by `id`. A later entry replaces an earlier one."""
 
     header: Json
     entries: dict[str, Json]
@@ -62,7 +62,7 @@ class Writer:
         self._clients = clients
 
     def fill(self, title: str, tasks: Mapping[str, Callable[[], Json]]) -> None:
-        """Run those that have no result yet. One that raises a PlanchaError is noted as failed."""
+        """Run the tasks that have no result yet. A PlanchaError is recorded as a failure."""
         entries, stopping = self.journal.entries, threading.Event()
         wanted = [key for key in tasks if key not in entries or "error" in entries[key]]
         if kept := len(tasks) - len(wanted):

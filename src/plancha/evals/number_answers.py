@@ -26,7 +26,7 @@ class Number(NamedTuple):
 
 
 def answer_text(answer: str) -> str:
-    """The digits and their sign. GSM8K gives its working, and then the number after ####."""
+    """An answer's digits and sign. GSM8K gives its working, and then the number after ####."""
     parts = _ANSWER.fullmatch(_plain(answer.rpartition("####")[2].strip()))
     return parts[1] + parts[2] if parts else ""
 
@@ -36,12 +36,12 @@ def answer_values(answer: str) -> Values:
 
 
 def expected_number(answer: str) -> Decimal | None:
-    """`1,200` is 1200. The reader of prompts refuses it in a file where it might not be."""
+    """An answer's value. `1,200` is 1200: `read_prompts` refuses it where it might not be."""
     return next(iter(answer_values(answer).values()), None)
 
 
 def numbers(reply: str, answer: str = "") -> list[Number]:
-    """A reply may write numbers as the answer does: with a decimal comma, or spaces as in 1 200."""
+    """The numbers in a reply, which may use the answer's decimal comma or spaces, as in 1 200."""
     text = _plain(reply)
     if " " in answer_text(answer):
         text = re.sub(r"(?<=\d) (?=\d{3}(?!\d))", "\N{THIN SPACE}", text)
@@ -54,7 +54,7 @@ def numbers(reply: str, answer: str = "") -> list[Number]:
 
 
 def has_answer(found: list[Number], answer: str) -> bool:
-    """For 50%, any of 50%, 50 and 0.5 will do."""
+    """Whether a number that was found meets the answer. For 50%, any of 50%, 50 and 0.5 does."""
     if (expected := expected_number(answer)) is None:
         return False
     share = Number(expected.scaleb(-2)) if answer.rstrip().endswith("%") else None
@@ -62,7 +62,7 @@ def has_answer(found: list[Number], answer: str) -> bool:
 
 
 def _values(digits: str, mark: str) -> list[Decimal]:
-    """What is not one number is several, as in the list 1.5,2.5 or the date 1.2.2025."""
+    """The digits' value, or several if they are a list like 1.5,2.5 or a date like 1.2.2025."""
     if values := possible_values(digits):
         return [values[mark] if mark in values else next(iter(values.values()))]
     pieces = digits.split(",") if "," in digits else re.findall(r"-?\d+", digits)
@@ -70,7 +70,7 @@ def _values(digits: str, mark: str) -> list[Decimal]:
 
 
 def _plain(text: str) -> str:
-    """Without the ways of typesetting, and of LaTeX, to write a sign, a group or a power."""
+    """The text, with typeset and LaTeX signs, digit groups and powers written plainly."""
     text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\,", "\N{THIN SPACE}")
     return _TIMES_TEN.sub(
         lambda power: "e" + "".join(power.groups("")).translate(_SUPERSCRIPTS), text

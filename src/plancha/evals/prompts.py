@@ -11,7 +11,7 @@ from plancha.errors import PlanchaError, brief
 from plancha.evals.graders import check_grader, usual_grader
 from plancha.evals.number_answers import answer_text, answer_values
 from plancha.toolkit.numerals import ambiguity, possible_counts, read_count, shown_marks
-from plancha.toolkit.tables import SemicolonCell, located, read_file, read_records, warn_of_rows
+from plancha.toolkit.tables import SemicolonCell, errors_at, read_file, read_records, warn_of_rows
 
 _COLUMNS = ("prompt", "question", "answer", "workload", "grader", "max_tokens")
 # As Excel shows a number of 12 digits or more.
@@ -28,7 +28,7 @@ class Prompt:
 
 
 def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -> list[Prompt]:
-    """A .txt file has a prompt on each line. The two settings are for rows without their own."""
+    """Read a table, or a .txt with a prompt a line. `grader` and `max_tokens` are defaults."""
     if path.suffix.lower() == ".txt":
         lines = enumerate(read_file(path).split("\n"), 1)
         records = [(f"{path}, line {n}", {"prompt": line}) for n, line in lines if line.strip()]
@@ -45,7 +45,7 @@ def read_prompts(path: Path, grader: str | None = None, max_tokens: int = 512) -
         if not (isinstance(text, str) and text.strip()):
             raise PlanchaError(f"{place} has no prompt; it has {brief(list(fields))}")
         named = str(fields.get("grader") or grader or "").strip().lower()
-        with located(place):
+        with errors_at(place):
             answer, name = _answer_and_grader(fields.get("answer", ""), named, answer_marks)
             length = read_count("max_tokens", fields.get("max_tokens", max_tokens), length_marks)
             if not length:
@@ -74,7 +74,7 @@ def _answer_and_grader(cell: object, named: str, shown: set[str]) -> tuple[str, 
 
 
 def _check_number(answer: str, shown: set[str]) -> None:
-    """Runs keep an answer as it was typed, so it has to mean the same without its file."""
+    """Refuse a rounded or ambiguous answer, since a run stores it as typed, without its file."""
     values = answer_values(answer)
     if _ROUNDED.fullmatch(answer.strip()):
         raise PlanchaError(

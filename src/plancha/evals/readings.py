@@ -60,7 +60,7 @@ USUAL_FAMILIES: dict[str, Family] = {
 
 
 class Reading(NamedTuple):
-    """The defaults are what the evaluation itself did."""
+    """One way to score a log. The defaults are what the evaluation itself did."""
 
     extraction: str = "original"
     errors: str = "excluded"
@@ -74,7 +74,7 @@ class Reading(NamedTuple):
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would keep only the last of an axis that is given twice."""
+        """Refuse a repeated key, of which PyYAML would keep only the last."""
         seen = set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen:
@@ -100,7 +100,7 @@ def read_families(path: Path) -> dict[str, Family]:
 
 
 def enumerate_readings(families: Iterable[Family]) -> list[Reading]:
-    """All that the families' choices combine to. The original reading is always the first."""
+    """Every combination of the families' choices. The original reading is always the first."""
     axes = {axis: [usual] for axis, usual in Reading._field_defaults.items()}
     for axis, choices in (item for family in families for item in family.items()):
         axes[axis] += [choice for choice in choices if choice not in axes[axis]]
@@ -131,7 +131,7 @@ class Scorer:
 
 
 def _mark(observation: Observation, extraction: str) -> Fraction | None:
-    """Where an extraction has no meaning for the targets, the original score stands."""
+    """A sample's score under an extraction, or its original one if that cannot apply."""
     targets: Sequence[str] = observation.targets
     if extraction.endswith("number"):
         targets = [target for target in targets if expected_number(target) is not None]

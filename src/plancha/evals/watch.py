@@ -48,7 +48,7 @@ class Watch:
         )
 
     def round(self, connect: Callable[[], tuple[Endpoint, Endpoint | None, Shift | None]]) -> None:
-        """A round that breaks off leaves the last figures standing."""
+        """Replay the canaries once. If it breaks off, the metrics keep their last values."""
         answers: dict[int, Answer] = {}
         try:
             endpoint, judge, shift = connect()

@@ -34,7 +34,7 @@ class _LenientRetry(Retry):
         return 0
 
 
-_PATIENCE = _LenientRetry(
+_RETRIES = _LenientRetry(
     total=4,
     allowed_methods=None,
     status_forcelist=_PASSING_STATUSES,
@@ -71,9 +71,9 @@ class Endpoint:
             self._connect = partial(urllib3.ProxyManager, address, proxy_headers=login)
         self.model, self.context = self._find_model(model)
 
-    def post(self, path: str, body: Json, *, is_patient: bool = False) -> Any:
-        """A patient call is made again, up to four times, if the server is busy or failing."""
-        retries = _PATIENCE if is_patient else None
+    def post(self, path: str, body: Json, *, retry: bool = False) -> Any:
+        """Post JSON. With `retry`, a busy or failing server is tried up to four more times."""
+        retries = _RETRIES if retry else None
         with self._request(path, body | {"model": self.model}, retries) as response:
             return json.loads(response.read(_MAX_REPLY_BYTES))
 
@@ -108,7 +108,7 @@ class Endpoint:
     def _request(
         self, path: str, body: Json | None = None, retries: Retry | None = None
     ) -> Iterator[BinaryIO]:
-        """Each has a connection of its own, as an idle one holds a thread in some servers."""
+        """A response, on a new connection, since an idle one holds a thread in some servers."""
         try:
             response = self._connect().request(
                 "GET" if body is None else "POST",
@@ -150,7 +150,7 @@ def _parse(url: str, name: str) -> Url:
 
 
 def _proxy_for(server: Url) -> Url | None:
-    """The one that the environment names, but never for this machine."""
+    """The proxy that the environment names for a server. Loopback never has one."""
     host = str(server.host).strip("[]")
     try:
         address = ipaddress.ip_address(host)

@@ -31,7 +31,7 @@ _FORMS = {".": _form(".", ","), ",": _form(",", ".")}
 
 
 def possible_values(text: str) -> Values:
-    """`0,125` has one, `1,125` has two that differ, and what is no number has none."""
+    """A text's values by decimal mark: `0,125` has one, `1,125` has two, and a word has none."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if text.isdecimal():
         return dict.fromkeys(MARKS, Decimal(text))
@@ -44,7 +44,7 @@ def possible_values(text: str) -> Values:
 
 
 def possible_counts(cell: object) -> Values:
-    """As a count has no fraction, `1.200` has one value. `1.000` still has two."""
+    """A cell's possible whole values: `1.200` has one, but `1.000` has two."""
     values = possible_values(str(cell)).items()
     return {mark: each for mark, each in values if 0 <= each < 10**12 and each == int(each)}
 
@@ -54,8 +54,8 @@ def shown_marks(column: Iterable[Values]) -> set[str]:
     return {mark for values in column if len(values) == 1 for mark in values}
 
 
-def settle(cell: object, values: Values, shown: set[str], usual: str | None = ".") -> Decimal:
-    """Between two values, by the mark that the column has shown, or else by the `usual` one."""
+def disambiguate(cell: object, values: Values, shown: set[str], usual: str | None = ".") -> Decimal:
+    """Choose a cell's value by the decimal mark that its column shows, or else the `usual` one."""
     if len(set(values.values())) == 1:
         return next(iter(values.values()))
     if not isinstance(cell, str):  # a number in JSON
@@ -80,6 +80,6 @@ def read_count(name: str, cell: object, shown: set[str]) -> int:
         raise PlanchaError(f"{name} must be a whole number, not {brief(cell)}")
     try:
         # 2,000 is how many write a count, while 150.000 is how programs print 150.
-        return int(settle(cell, values, shown, "." if "," in str(cell) else None))
+        return int(disambiguate(cell, values, shown, "." if "," in str(cell) else None))
     except PlanchaError as error:
         raise PlanchaError(f"{name} {error}") from error

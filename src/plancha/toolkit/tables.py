@@ -28,11 +28,11 @@ _TOTALS = re.compile(r"((grand )?totals?|sum):? *\t[\d\W]+", re.IGNORECASE)
 
 
 class SemicolonCell(str):
-    """Spreadsheets part cells with semicolons where a comma marks the fraction of a number."""
+    """A cell of a semicolon-separated table, whose decimal mark is likely to be a comma."""
 
 
 class _LongFloat(float):
-    """A number in JSON with more digits than a float holds. As text, it has them all."""
+    """A JSON number that keeps its text, because it has more digits than a float holds."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -49,8 +49,8 @@ _DECODER = json.JSONDecoder(parse_float=_float)
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Errors raised within say where in a file they are."""
+def errors_at(place: str) -> Iterator[None]:
+    """Add a place in a file to any error that is raised within."""
     try:
         yield
     except PlanchaError as error:
@@ -58,14 +58,14 @@ def located(place: str) -> Iterator[None]:
 
 
 def warn_of_rows(remarks: Sequence[str]) -> None:
-    """They are of one kind, so the first stands for all."""
+    """Log one warning for rows with the same fault: the first, and a count of the rest."""
     if remarks:
         more = f" (and {len(remarks) - 1} more like it)" * (len(remarks) > 1)
         logger.warning("%s%s", remarks[0], more)
 
 
 def read_records(path: Path, known: Collection[str]) -> list[Record]:
-    """Names are in lower case, with underscores. A table's header is the row with `known` ones."""
+    """A file's records, with snake-case keys. A table's header is the row with `known` names."""
     text = read_unfenced(path)
     if path.suffix.lower() in (".json", ".jsonl") or re.match(r"\s*(\{|\[\s*[\[{\]])", text):
         return json_records(text, path)
@@ -95,7 +95,7 @@ def read_file(path: Path, most: int = MAX_FILE_BYTES) -> str:
 
 
 def read_unfenced(path: Path) -> str:
-    """Without the Markdown fence that a chat model puts around a file."""
+    """A file's text, without the Markdown fence that a chat model puts around it."""
     text = read_file(path)
     return text[text.find("\n") :].rstrip().removesuffix("```") if text.startswith("```") else text
 
@@ -168,7 +168,7 @@ def _without_total(records: list[Record]) -> list[Record]:
 
 
 def _split_number(names: list[str], row: list[str]) -> str | None:
-    """One whose comma was taken for the end of its cell."""
+    """A number such as 1,200 that its comma split over two cells, if the row has one."""
     for index in range(1, min(len(names), len(row))):
         if names[index - 1] and not names[index]:
             pair = f"{row[index - 1]},{row[index]}"

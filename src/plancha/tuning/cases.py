@@ -28,8 +28,8 @@ CASES = {
 }
 
 
-def stage(engine: Engine, case: Case, seed: int = 0) -> Batch:
-    """Fill the case's pages and return its step. It writes over the cache, so nothing may be in it.
+def build_batch(engine: Engine, case: Case, seed: int = 0) -> Batch:
+    """Fill the case's pages and return its batch. It overwrites the cache, which must be idle.
 
     Contexts are shortened to fit the model. Their pages are copies of one, which saves computing
     them, and they are really written, as untouched pages would all be the same memory.
@@ -56,7 +56,7 @@ def stage(engine: Engine, case: Case, seed: int = 0) -> Batch:
     )
 
 
-def seconds_of(backend: CpuBackend, batch: Batch) -> float:
+def time_step(backend: CpuBackend, batch: Batch) -> float:
     started = time.perf_counter()
     backend.run(batch)
     return time.perf_counter() - started

@@ -16,7 +16,7 @@ from plancha.kv.pool import PagePool
 from plancha.progress import format_bytes, progress
 from plancha.toolkit.display import print_table, save_figure
 from plancha.toolkit.endpoint import Json
-from plancha.tuning.kv_trials import Exam, differences, pages_held, replay, sit
+from plancha.tuning.kv_trials import RecallTest, differences, pages_held, replay, run_recall
 from plancha.weights.formats import Floats
 
 BASELINE = "float16"
@@ -24,7 +24,7 @@ METHODS = [name for name in (*KV_FORMATS, *KV_POLICIES) if name not in ("auto", 
 
 
 def method_options(method: str, budget: float, window: int) -> dict[str, Any]:
-    """A method is a format, a policy, or one of each joined by a plus."""
+    """The engine options for a method: a KV format, a policy, or FORMAT+POLICY."""
     options: dict[str, Any] = {}
     for name in method.split("+"):
         if name in KV_FORMATS:
@@ -42,7 +42,7 @@ def method_options(method: str, budget: float, window: int) -> dict[str, Any]:
 
 
 def calibrate(engine: Engine, tokens: Sequence[int], context: int) -> Calibration:
-    """The engine must gather statistics. It reads the tokens as prompts of `context` each."""
+    """Fit a calibration to `tokens`, in prompts of `context`. It needs `kv_statistics` on."""
     assert engine.statistics
     size = min(context, engine.max_model_len)
     with progress("Reading", len(tokens)) as advance:
@@ -60,9 +60,9 @@ def calibrate(engine: Engine, tokens: Sequence[int], context: int) -> Calibratio
 
 @dataclass
 class Comparison:
-    """The baseline must be measured first."""
+    """Measures KV methods against the first one that it is given, which is the baseline."""
 
-    exams: Sequence[Exam]
+    tests: Sequence[RecallTest]
     rates: Sequence[float]
     requests: int
     memory: int
@@ -71,34 +71,34 @@ class Comparison:
     def measure(self, method: str, engine: Engine) -> Iterator[Json]:
         page_bytes = cast(CpuBackend, engine.backend).page_bytes
         pages = self.memory // page_bytes
-        for exam in self.exams:
-            sitting = sit(engine, exam)
+        for test in self.tests:
+            measured = run_recall(engine, test)
             expected, read = self._expected.setdefault(
-                exam.prompt, (sitting.logprobs, sitting.read_bytes)
+                test.prompt, (measured.logprobs, measured.read_bytes)
             )
-            kl, agreement = differences(expected, sitting.logprobs)
-            held, most = pages_held(engine, exam.prompt, exam.output)
+            kl, agreement = differences(expected, measured.logprobs)
+            held, most = pages_held(engine, test.prompt, test.output)
             fits = most <= pages
             rates = self.rates if self.requests and fits else ()
             yield {
                 "method": method,
-                "context": exam.prompt,
+                "context": test.prompt,
                 "bytes": held * page_bytes,
                 "fit": (pages - most) // held + 1 if fits else 0,
-                "read_share": sitting.read_bytes / read,
+                "read_share": measured.read_bytes / read,
                 "kl": kl,
                 "agreement": agreement,
-                "recall": sitting.recall,
-                "loads": [self._load(engine, exam, pages, rate) for rate in rates],
+                "recall": measured.recall,
+                "loads": [self._load(engine, test, pages, rate) for rate in rates],
             }
 
-    def _load(self, engine: Engine, exam: Exam, pages: int, rate: float) -> Json:
+    def _load(self, engine: Engine, test: RecallTest, pages: int, rate: float) -> Json:
         pool = PagePool(
             min(pages, engine.backend.pages), engine.backend.page_tokens, prefix_caching=False
         )
         engine.scheduler = Scheduler(pool, engine.scheduler.max_sequences)
-        params = SamplingParams(n=self.requests, seed=0, max_tokens=exam.output, ignore_eos=True)
-        result = replay(engine, engine.prepare(exam.tokens[: exam.prompt], params), rate)
+        params = SamplingParams(n=self.requests, seed=0, max_tokens=test.output, ignore_eos=True)
+        result = replay(engine, engine.prepare(test.tokens[: test.prompt], params), rate)
         return {
             "rate": rate,
             "ttft": statistics.median(times[0] for times in result.times),
@@ -108,7 +108,7 @@ class Comparison:
 
 
 def recommend(results: Sequence[Json], streams: int) -> Json | None:
-    """Of those that hold that many of the longest requests, the best at recall, then at KL."""
+    """The result with the best recall, then KL, among those that fit `streams` long requests."""
     longest = max(result["context"] for result in results)
     suitable = [each for each in results if each["context"] == longest and each["fit"] >= streams]
     # To recall more than the full cache does is luck.
@@ -143,7 +143,7 @@ def print_comparison(results: Sequence[Json]) -> None:
 
 
 def plot_comparison(results: Sequence[Json], path: Path) -> None:
-    """A panel for each measure, with a bar for each method and context."""
+    """Plot a panel for each measure, with a bar for each method and context."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

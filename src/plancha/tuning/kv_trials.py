@@ -1,4 +1,4 @@
-"""What one way of keeping the KV cache costs, and what it does to the answers."""
+"""Measurements of one KV format or policy: accuracy, recall, memory and throughput."""
 
 import random
 import statistics
@@ -22,8 +22,8 @@ _DOORS = ("red", "green", "blue", "white", "black", "yellow", "silver", "golden"
 
 
 @dataclass(frozen=True)
-class Exam:
-    """A prompt with facts planted in it. It is followed by more of its text, then by questions."""
+class RecallTest:
+    """A needle-in-a-haystack test: a prompt with planted facts, more text, then questions."""
 
     tokens: list[int]
     prompt: int
@@ -33,7 +33,7 @@ class Exam:
     @classmethod
     def of(
         cls, text: Sequence[int], encode: Callable[[str], list[int]], prompt: int, output: int
-    ) -> "Exam":
+    ) -> "RecallTest":
         rng = random.Random(0)
         leads = [encode(f"\nThe secret code of the {door} door is") for door in _DOORS]
         codes = [encode(f" {rng.randrange(10_000, 100_000)}") for _ in _DOORS]
@@ -56,23 +56,23 @@ class Exam:
 
 
 @dataclass(frozen=True)
-class Sitting:
+class RecallResult:
     logprobs: Floats  # after each token of the text that follows the prompt
     recall: float
     read_bytes: float  # of keys and values, in the step after that text
 
 
-def sit(engine: Engine, exam: Exam) -> Sitting:
-    """The model is fed the exam's own tokens. It writes over the cache, which must be empty."""
-    backend, retention = cast(CpuBackend, engine.backend), _retention(engine, exam.prompt)
-    pages, asked = range(-(-len(exam.tokens) // backend.page_tokens)), exam.prompt + exam.output
+def run_recall(engine: Engine, test: RecallTest) -> RecallResult:
+    """Run the test with teacher forcing. It overwrites the cache, which must be empty."""
+    backend, retention = cast(CpuBackend, engine.backend), _retention(engine, test.prompt)
+    pages, asked = range(-(-len(test.tokens) // backend.page_tokens)), test.prompt + test.output
 
     def batch(start: int, end: int) -> Batch:
         logits_requests = (
-            [LogitsRequest(row) for row in range(end - start)] if start >= exam.prompt else []
+            [LogitsRequest(row) for row in range(end - start)] if start >= test.prompt else []
         )
         return Batch(
-            [Chunk(exam.tokens[start:end], start, pages, None, retention)], logits_requests
+            [Chunk(test.tokens[start:end], start, pages, None, retention)], logits_requests
         )
 
     def logits(start: int, end: int) -> Floats:
@@ -82,16 +82,16 @@ def sit(engine: Engine, exam: Exam) -> Sitting:
             rows.append(backend.logits[: len(samples)].copy())
         return np.concatenate(rows)
 
-    logits(0, exam.prompt)
-    logprobs = logits(exam.prompt, asked)
+    logits(0, test.prompt)
+    logprobs = logits(test.prompt, asked)
     logprobs -= logprobs.max(axis=1, keepdims=True)
     logprobs -= np.log(np.exp(logprobs).sum(axis=1, keepdims=True))
     read = sum(
         op.bytes for op in backend.profile(batch(asked, asked + 1)) if op.name == "attention"
     )
-    guesses = dict(enumerate(logits(asked + 1, len(exam.tokens)).argmax(axis=1), asked + 2))
-    recalled = [all(guesses[at] == exam.tokens[at] for at in answer) for answer in exam.answers]
-    return Sitting(logprobs, statistics.mean(recalled), read)
+    guesses = dict(enumerate(logits(asked + 1, len(test.tokens)).argmax(axis=1), asked + 2))
+    recalled = [all(guesses[at] == test.tokens[at] for at in answer) for answer in test.answers]
+    return RecallResult(logprobs, statistics.mean(recalled), read)
 
 
 def differences(expected: Floats, actual: Floats) -> tuple[float, float]:
@@ -102,7 +102,7 @@ def differences(expected: Floats, actual: Floats) -> tuple[float, float]:
 
 
 def pages_held(engine: Engine, prompt: int, output: int) -> tuple[int, int]:
-    """By a request at its end, and at its most."""
+    """The pages that a request holds at its end, and at its peak."""
     retention, length = _retention(engine, prompt), prompt + output
     pool, table = PagePool(length, engine.backend.page_tokens), PageTable()
     pool.extend(table, length)
@@ -113,7 +113,7 @@ def pages_held(engine: Engine, prompt: int, output: int) -> tuple[int, int]:
 
 @dataclass
 class Replay:
-    """Each request's tokens' times, in seconds from its arrival."""
+    """The timings of a load: when each request's tokens came, in seconds from its arrival."""
 
     times: list[list[float]] = field(default_factory=list)
     seconds: float = 0.0
@@ -125,7 +125,7 @@ class Replay:
 
 
 def replay(engine: Engine, requests: Sequence[Request], rate: float) -> Replay:
-    """Serve them in real time, with Poisson arrivals at `rate` a second."""
+    """Serve the requests in real time, with Poisson arrivals at `rate` a second."""
     rng, result = random.Random(0), Replay([[] for _ in requests])
     arrivals = np.cumsum([0, *(rng.expovariate(1) / rate for _ in requests[1:])])
     places = {request: at for at, request in enumerate(requests)}

@@ -7,12 +7,12 @@ from typing import cast
 from plancha.backends.cpu.backend import Ceilings, CpuBackend, Timing
 from plancha.engine.params import SamplingParams
 from plancha.text.generator import Generator
-from plancha.tuning.cases import Case, stage
+from plancha.tuning.cases import Case, build_batch
 
 
 @dataclass(frozen=True)
 class OpProfile:
-    """All the ops of one kind and shape in a step."""
+    """The time of a step's ops of one kind and shape, and their share of the machine's peaks."""
 
     name: str
     seconds: float
@@ -30,8 +30,8 @@ class PythonProfile:
 def profile_ops(
     generator: Generator, case: Case, ceilings: Ceilings, seconds: float
 ) -> list[OpProfile]:
-    """The dearest first, and last the whole step. Each op's time is its median."""
-    backend, batch = cast(CpuBackend, generator.engine.backend), stage(generator.engine, case)
+    """Each op's median time, the slowest first, and then the whole step's."""
+    backend, batch = cast(CpuBackend, generator.engine.backend), build_batch(generator.engine, case)
     runs: list[list[Timing]] = []
     deadline = time.monotonic() + seconds
     while len(runs) < 3 or time.monotonic() < deadline:

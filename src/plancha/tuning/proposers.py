@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class SearchProposer:
-    """It applies what has helped, and then changes each setting in turn, avoiding what has hurt."""
+    """A local search: it applies what has helped, then varies each setting that has not hurt."""
 
     def __init__(self, seed: int) -> None:
         self._rng = random.Random(seed)
@@ -46,7 +46,7 @@ class SearchProposer:
 
 
 class ModelProposer:
-    """Its answers are only ever read as JSON, and checked against the allowed values."""
+    """Asks a language model. Its answers are only read as JSON, and checked before use."""
 
     def __init__(self, endpoint: Endpoint, context: str) -> None:
         self._endpoint = endpoint

@@ -11,7 +11,7 @@ from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.schedule import Schedule
 from plancha.engine.engine import Engine
 from plancha.errors import ModelError
-from plancha.tuning.cases import CASES, seconds_of, stage
+from plancha.tuning.cases import CASES, build_batch, time_step
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Lesson:
     speedup: float  # over the schedule that it was made to
 
 
-class Judge(Protocol):
+class Timer(Protocol):
     def time(self, schedule: Schedule, turns: int, seed: int) -> Trial | None:
         """None if the schedule changes any bit of the logits."""
 
@@ -51,8 +51,8 @@ class Proposer(Protocol):
         """Changes to the parent's schedule, as data that has yet to be checked."""
 
 
-class BackendJudge:
-    """Each timing is a ratio to the defaults, taken in turns, as machines drift."""
+class BackendTimer:
+    """Times a schedule in turns with the default one, because a machine's speed drifts."""
 
     def __init__(self, engine: Engine, cases: Sequence[str]) -> None:
         self._engine = engine
@@ -62,13 +62,13 @@ class BackendJudge:
     def time(self, schedule: Schedule, turns: int, seed: int) -> Trial | None:
         speedups = {}
         for name in self._cases:
-            batch, ratios = stage(self._engine, CASES[name], seed), []
+            batch, ratios = build_batch(self._engine, CASES[name], seed), []
             repeats = 1 if CASES[name].tokens > 1 else 3
             for turn in range(turns):
                 seconds, logits = [0.0, 0.0], set()
                 for side in (turn % 2, 1 - turn % 2):
                     self._backend.use(schedule if side else Schedule())
-                    seconds[side] = min(seconds_of(self._backend, batch) for _ in range(repeats))
+                    seconds[side] = min(time_step(self._backend, batch) for _ in range(repeats))
                     logits.add(self._backend.logits[: len(batch.logits_requests)].tobytes())
                 if len(logits) > 1:
                     return None
@@ -78,10 +78,10 @@ class BackendJudge:
 
 
 def tune(
-    judge: Judge, proposer: Proposer, start: Schedule, rounds: int, proposals: int
+    timer: Timer, proposer: Proposer, start: Schedule, rounds: int, proposals: int
 ) -> tuple[Trial, Trial | None]:
-    """The search's best schedule as it was timed afresh, and the same if it beats the defaults."""
-    if not (first := judge.time(start, 1, 0)):
+    """Beam search. It returns the best trial, and that again if it clearly beats the defaults."""
+    if not (first := timer.time(start, 1, 0)):
         raise ModelError("the starting schedule changes the model's logits")
     beam, seen, lessons = [first], {start}, deque[Lesson](maxlen=MEMORY)
     logger.info("Start: %.2fx the defaults", first.speedup)
@@ -89,7 +89,7 @@ def tune(
         children = []
         for parent in beam:
             for change in proposer.propose(parent, list(lessons), -(-proposals // len(beam))):
-                if not (child := _try(judge, parent, change, seen, round_)):
+                if not (child := _try(timer, parent, change, seen, round_)):
                     continue
                 children.append(child)
                 if not 1 / _LOSS < (gain := child.speedup / parent.speedup) < _GAIN:
@@ -104,9 +104,9 @@ def tune(
         )
 
     # The best of many noisy timings flatters itself.
-    again = [trial for each in beam if (trial := judge.time(each.schedule, 3, rounds + 1))]
+    again = [trial for each in beam if (trial := timer.time(each.schedule, 3, rounds + 1))]
     best = max(again, key=lambda trial: trial.speedup, default=first)
-    if not (final := judge.time(best.schedule, 7, rounds + 2)):
+    if not (final := timer.time(best.schedule, 7, rounds + 2)):
         raise ModelError("the best schedule changes the model's logits on other inputs")
     return (
         final,
@@ -115,7 +115,7 @@ def tune(
 
 
 def _try(
-    judge: Judge, parent: Trial, change: Mapping[str, Any], seen: set[Schedule], seed: int
+    timer: Timer, parent: Trial, change: Mapping[str, Any], seen: set[Schedule], seed: int
 ) -> Trial | None:
     try:
         schedule = parent.schedule.changed(change)
@@ -125,7 +125,7 @@ def _try(
     if schedule in seen:
         return None
     seen.add(schedule)
-    if not (trial := judge.time(schedule, 1, seed)):
+    if not (trial := timer.time(schedule, 1, seed)):
         logger.warning("Rejecting %s, which changes the logits", schedule)
     return trial
 

@@ -14,7 +14,7 @@ from plancha.tuning.planning.sizing import (
     ATTAINMENT,
     Targets,
     capacity,
-    dealt_out,
+    round_robin,
     split_capacities,
 )
 
@@ -40,7 +40,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Demand:
-    """It has either a rate to meet, or a number of replicas to fill."""
+    """The traffic and targets to plan for, with either a request rate or a number of replicas."""
 
     jobs: Sequence[Job]
     targets: Targets
@@ -50,7 +50,7 @@ class Demand:
     link_bytes: float  # a second
 
     def fleet(self, threads: int, *rates: float) -> Json | None:
-        """`rates` are what a replica of each pool can take."""
+        """A fleet's size and cost, given the request rate of one replica of each pool."""
         if not all(rates):
             return None
         if self.rate:
@@ -114,7 +114,7 @@ def _split(setup: Setup, demand: Demand) -> Json:
 
 
 def _routing(setup: Setup, demand: Demand, replicas: int) -> Json:
-    scattered, caches = dealt_out(demand.jobs, replicas)
+    scattered, caches = round_robin(demand.jobs, replicas)
     pages = setup.replica.pages * caches
     return {
         "caches": caches,

@@ -1,4 +1,4 @@
-"""How long a step takes on this machine, from a few that were timed."""
+"""A cost model of one step on this machine, fitted to a few timed steps."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 from plancha.backends.cpu.backend import CpuBackend, Timing
 from plancha.engine.engine import Engine
-from plancha.tuning.cases import Case, stage
+from plancha.tuning.cases import Case, build_batch
 
 # The positions that a sequence computes in a step, and its pages.
 Span = tuple[int, int, Sequence[int]]
@@ -27,7 +27,7 @@ _ROUNDS = 3
 
 @dataclass(frozen=True)
 class StepModel:
-    """All is in seconds. Matmuls are looked up by their rows, and attention is linear."""
+    """Predicts a step's seconds: matmuls from a table by rows, attention from a linear fit."""
 
     layers: list[float]  # by the number of tokens
     head: list[float]  # by the number of draws
@@ -42,9 +42,9 @@ class StepModel:
 
     @classmethod
     def measure(cls, engine: Engine) -> "StepModel":
-        """It writes over the cache."""
+        """Time some steps and fit the model to them. It overwrites the cache."""
         backend = cast(CpuBackend, engine.backend)
-        batches = [stage(engine, case) for case in _CASES]
+        batches = [build_batch(engine, case) for case in _CASES]
         # Each round visits every case, so that a slow moment spoils only one sample of each.
         rounds = [[_parts(backend.profile(batch)) for batch in batches] for _ in range(_ROUNDS)]
         layers, head, attention = np.median(rounds, axis=0).T
@@ -55,14 +55,14 @@ class StepModel:
         tokens = [sum(end - start for start, end, _ in each) for each in spans]
         most = engine.max_step_tokens
         return cls(
-            _by_rows(tokens, layers, most),
-            [0.0, *_by_rows([len(each.logits_requests) for each in batches], head, most)[1:]],
+            _interpolate(tokens, layers, most),
+            [0.0, *_interpolate([len(each.logits_requests) for each in batches], head, most)[1:]],
             _fit(np.array(list(map(_attention_work, spans))), attention),
         )
 
 
 def _attention_work(spans: Sequence[Span]) -> tuple[float, ...]:
-    """Sequences, pages read, and pairs of a query and a key in decoding and in prompts."""
+    """Attention's features: sequences, pages read, and query-key pairs in decode and prefill."""
     pages: set[int] = set()
     pairs = [0.0, 0.0]
     for start, end, table in spans:
@@ -79,8 +79,8 @@ def _parts(timings: Iterable[Timing]) -> list[float]:
     return parts
 
 
-def _by_rows(rows: Sequence[int], seconds: Sequence[float], most: int) -> list[float]:
-    """Between the measured numbers of rows, and on past the last at its rate."""
+def _interpolate(rows: Sequence[int], seconds: Sequence[float], most: int) -> list[float]:
+    """The seconds for 0 to `most` rows: interpolated, and in proportion past the last measured."""
     known = sorted(set(rows))
     times = [
         float(np.mean([s for r, s in zip(rows, seconds, strict=True) if r == n])) for n in known
@@ -89,7 +89,7 @@ def _by_rows(rows: Sequence[int], seconds: Sequence[float], most: int) -> list[f
 
 
 def _fit(work: np.ndarray, seconds: np.ndarray) -> list[float]:
-    """The least relative error with no negative cost. There are few enough subsets to try all."""
+    """Non-negative least squares on relative error, by trying each subset of the few features."""
     scaled, candidates = work / seconds[:, None], []
     for mask in itertools.product((0, 1), repeat=work.shape[1]):
         costs = (np.linalg.lstsq(scaled * mask, np.ones(len(work)))[0] * mask).clip(min=0)

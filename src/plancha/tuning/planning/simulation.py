@@ -29,7 +29,7 @@ class Replica:
 
 @dataclass
 class Run:
-    """For each job, the seconds from its arrival to its first token, and then for each other."""
+    """A simulation's result: each job's time to its first token, and for each later token."""
 
     first_token: list[float]
     per_token: list[float]
@@ -45,7 +45,7 @@ def poisson(count: int, rate: float, seed: str = "plan") -> list[float]:
 def simulate(
     replica: Replica, jobs: Many[Job], arrivals: Many[float], *, is_prefilled: bool = False
 ) -> Run:
-    """A prompt that is prefilled elsewhere costs what its last token does."""
+    """Run the jobs on one replica. A prompt prefilled elsewhere costs only its last token."""
     scheduler: Scheduler[Sequence] = Scheduler(
         PagePool(replica.pages, PAGE_TOKENS), replica.max_sequences
     )
@@ -88,7 +88,7 @@ def simulate(
 
 
 def cached_share(jobs: Many[Job], pages: int | None = None) -> float:
-    """Of the prompts' tokens, when they come one at a time. By default nothing is evicted."""
+    """The prefix cache's hit rate for jobs that come one at a time, by default with no eviction."""
     total = sum(len(job.prompt) for job in jobs)
     scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages or total, PAGE_TOKENS), 1)
     cached = 0

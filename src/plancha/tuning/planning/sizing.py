@@ -38,7 +38,7 @@ def capacity(replica: Replica, jobs: Sequence[Job], targets: Targets) -> Capacit
 def split_capacities(
     replica: Replica, jobs: Sequence[Job], targets: Targets, transfer_seconds: float
 ) -> tuple[Capacity, Capacity]:
-    """Of a prefill replica and of a decode one. Moving one token's KV takes `transfer_seconds`.
+    """The capacities of a prefill and a decode replica. A token's KV moves in `transfer_seconds`.
 
     A client's first token comes from the decode side, so it waits for both. Each may miss for half
     as many as a whole replica may.
@@ -59,8 +59,8 @@ def split_capacities(
     )
 
 
-def dealt_out(jobs: Sequence[Job], replicas: int) -> tuple[list[Job], int]:
-    """The jobs as round-robin would scatter them, and over how many caches."""
+def round_robin(jobs: Sequence[Job], replicas: int) -> tuple[list[Job], int]:
+    """The jobs, assigned in turn to replicas' separate caches, and the number of those caches."""
     caches = max(1, min(replicas, len(jobs) // _JOBS_PER_CACHE))
     return [
         job._replace(cache=b"%d %s" % (at % caches, job.cache)) for at, job in enumerate(jobs)

@@ -9,8 +9,8 @@ from decimal import Decimal
 from functools import lru_cache
 
 from plancha.errors import PlanchaError, brief
-from plancha.toolkit.numerals import possible_values, settle, shown_marks
-from plancha.toolkit.tables import Record, located
+from plancha.toolkit.numerals import disambiguate, possible_values, shown_marks
+from plancha.toolkit.tables import Record, errors_at
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _span_of_numbers(cells: Sequence[Cell], stated: str, is_mooncake: bool) -> D
     column = list(map(possible_values, texts))
     shown, times = shown_marks(column), []
     for (place, cell), values, unit in zip(cells, column, units, strict=True):
-        with located(place):
+        with errors_at(place):
             if not values:
                 raise PlanchaError(
                     f"timestamp must be a number, as the first is, not {brief(cell)}"
@@ -89,14 +89,14 @@ def _span_of_numbers(cells: Sequence[Cell], stated: str, is_mooncake: bool) -> D
                 )
             if not stated and bool(unit) != bool(units[0]):
                 raise PlanchaError(f"timestamp {brief(cell)} differs; give all or none a unit")
-            number = settle(cell, values, shown, None if "," in str(cell) else ".")
+            number = disambiguate(cell, values, shown, None if "," in str(cell) else ".")
         times.append(number * _SECONDS[unit or stated or "s"])
     span = max(times) - min(times)
     return span if stated or units[0] else span * _unit_of(cells, times, is_mooncake)
 
 
 def _unit_of(cells: Sequence[Cell], times: Sequence[Decimal], is_mooncake: bool) -> Decimal:
-    """In seconds, for numbers that state none."""
+    """The unit, in seconds, of timestamps that state none."""
     first, last = min(times), max(times)
     for unit in map(_SECONDS.__getitem__, ("s", "ms", "us", "ns")):
         if _UNIX_TIMES[0] <= first * unit and last * unit < _UNIX_TIMES[1]:
@@ -119,7 +119,7 @@ def _unit_of(cells: Sequence[Cell], times: Sequence[Decimal], is_mooncake: bool)
 
 
 def _span_of_dates(cells: Sequence[Cell]) -> float:
-    """One form of date must suit every row, and all those that do must give the same span."""
+    """The seconds that the dates span. Every date format that fits all rows must agree on it."""
     by_form: dict[str, list[datetime]] = {form: [] for form in ("", *_DAY_FORMS)}
     for place, cell in cells:
         read = {form: date for form in by_form if (date := _date(str(cell).strip(), form))}
@@ -145,7 +145,7 @@ def _span_of_dates(cells: Sequence[Cell]) -> float:
 
 
 def _date(text: str, day_form: str) -> datetime | None:
-    """With no form, it is ISO 8601."""
+    """Parse a date whose day is written as `day_form`, or in ISO 8601 if there is none."""
     with suppress(ValueError):
         if not day_form:
             if text.isdecimal():  # which Python would take for a day

@@ -9,7 +9,7 @@ from plancha.bench.workloads import OUTPUT_KEYS, request_body
 from plancha.errors import PlanchaError
 from plancha.text.generator import Generator
 from plancha.toolkit.numerals import possible_counts, read_count, shown_marks
-from plancha.toolkit.tables import Json, Record, located, read_records, warn_of_rows
+from plancha.toolkit.tables import Json, Record, errors_at, read_records, warn_of_rows
 from plancha.tuning.planning.simulation import Job
 from plancha.tuning.planning.times import span_of
 
@@ -28,14 +28,16 @@ _PROMPT_KEYS = (
 _HASHED_TOKENS = 512
 
 
-def noise(length: int, seed: object) -> list[int]:
+def random_ids(length: int, seed: object) -> list[int]:
     return random.Random(str(seed)).choices(range(1 << 16), k=length)
 
 
 def synthetic_jobs(count: int, prompt: int, output: int, shared: int) -> list[Job]:
     if shared >= prompt:
         raise PlanchaError("the shared tokens are a part of the prompt, so they must be fewer")
-    return [Job(noise(shared, "") + noise(prompt - shared, at), output) for at in range(count)]
+    return [
+        Job(random_ids(shared, "") + random_ids(prompt - shared, at), output) for at in range(count)
+    ]
 
 
 def read_traffic(path: Path) -> list[Record]:
@@ -58,7 +60,7 @@ def traced_jobs(records: Sequence[Record], generator: Generator, context: int) -
     cells = (fields[key] for _, fields in records for key in keys & fields.keys())
     shown = shown_marks(map(possible_counts, cells))
     for place, fields in records:
-        with located(place):
+        with errors_at(place):
             length, output = (_count(fields, each, shown) for each in (_PROMPT_KEYS, OUTPUT_KEYS))
         job = _job(place, fields, length, output, generator, context)
         if not (job and job.prompt):
@@ -80,7 +82,7 @@ def traced_jobs(records: Sequence[Record], generator: Generator, context: int) -
 
 
 def repeated(jobs: Sequence[Job], count: int) -> list[Job]:
-    """A short trace goes round again, with nothing cached from the time before."""
+    """`count` jobs, cycling through a short trace. No lap hits the cache of an earlier one."""
     return [jobs[at % len(jobs)]._replace(cache=b"%d" % (at // len(jobs))) for at in range(count)]
 
 
@@ -102,15 +104,15 @@ def _job(
         prompt = [
             t
             for each in hashes[: length // _HASHED_TOKENS + 1]
-            for t in noise(_HASHED_TOKENS, each)
+            for t in random_ids(_HASHED_TOKENS, each)
         ]
-        return Job((prompt + noise(length - len(prompt), place))[:length], output)
+        return Job((prompt + random_ids(length - len(prompt), place))[:length], output)
     if not fields.keys() & {"prompt", "messages", "conversations", "body"}:
         raise PlanchaError(f"{place} has no prompt, and no prompt_tokens")
     lengths = dict.fromkeys(OUTPUT_KEYS, output if output is None else max(1, output))
     if not (body := request_body(fields | lengths, place)):
         return None
-    with located(place):
+    with errors_at(place):
         return Job(_tokens(body, generator), body["max_tokens"])
 
 
