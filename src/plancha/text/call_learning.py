@@ -8,13 +8,13 @@ from itertools import takewhile
 
 from plancha.text.call_patterns import pieces
 from plancha.text.dialects import HERMES, MARKER, CallStyle, Dialect, Tags
-from plancha.text.messages import Normal
+from plancha.text.messages import Turn
 from plancha.text.probing import ANSWER, ASK, IDS, TOOLS, call, calling
 from plancha.text.reply_parser import ReplyParser
 from plancha.text.tools import ReplyForm, read_functions
 
 # Renders messages, with the generation prompt or without.
-Writer = Callable[[Sequence[Normal], bool], str]
+Writer = Callable[[Sequence[Turn], bool], str]
 
 _SIMPLE = {"zqkey": "zqvalue", "zqnumber": 735100}
 _HARDER = {"zqkey": "12", "zqlist": ["a b"], "zqnumber": 3}
@@ -23,9 +23,9 @@ _ID = re.compile(rf"{'|'.join(IDS)}|(?<!\w)\d(?!\w)")
 
 
 def learn_style(write: Writer, guess: Dialect, end_token: str) -> CallStyle:
-    """The guess, unless the template writes calls another way, and that way can be read back."""
+    """The template's notation for calls, if it is not `guess` and can be parsed; else `guess`."""
 
-    def reply(arguments: Normal, count: int) -> str:
+    def reply(arguments: Turn, count: int) -> str:
         calls = [call("first", arguments, IDS[0]), call("second", arguments, IDS[1])][:count]
         return _reply(write, calling(*calls), guess, end_token)
 
@@ -44,7 +44,7 @@ def learn_style(write: Writer, guess: Dialect, end_token: str) -> CallStyle:
     return learned if learned and reads(learned) else guess.calls
 
 
-def _reply(write: Writer, message: Normal, dialect: Dialect, end_token: str) -> str:
+def _reply(write: Writer, message: Turn, dialect: Dialect, end_token: str) -> str:
     """What a model would write for the message: after the prompt, and before the turn's end."""
     prompt, answer, whole = (
         write([ASK, *rest], not rest).partition(ASK["content"])[2]
@@ -115,12 +115,12 @@ def _shared(first: Sequence[str], second: Sequence[str]) -> list[str]:
 
 
 def _without_start(text: str, other: str) -> str:
-    """The text after the pieces that the other starts with too."""
+    """The text, less the leading pieces that it shares with the other."""
     return text.removeprefix("".join(_shared(pieces(text), pieces(other))))
 
 
 def _split_end(text: str, other: str) -> tuple[str, str]:
-    """The text before the pieces that the other ends with too, and the rest."""
+    """Split the text where the trailing pieces that it shares with the other begin."""
     own = pieces(text)
     rest = "".join(own[: len(own) - len(_shared(own[::-1], pieces(other)[::-1]))])
     return rest, text[len(rest) :] if len(rest) < len(text.rstrip()) else ""

@@ -1,4 +1,4 @@
-"""Patterns for the markup of a style of calls, which ignore white space between its pieces."""
+"""Regular expressions for a tool-call notation. They ignore white space between its pieces."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ SPACE = r"\s*+"
 
 
 def pieces(markup: str) -> list[str]:
-    """Placeholders, markers, words and signs, each with the white space that comes before it."""
+    """Split markup into placeholders, markers, words and signs, each with its leading space."""
     found: list[str] = []
     gap = ""
     for part in PLACEHOLDER.split(markup):
@@ -26,7 +26,7 @@ def pieces(markup: str) -> list[str]:
 
 
 def exactly(markup: str) -> str:
-    """Each name or key is a group."""
+    """A pattern for all of the markup, with a group for each name or key."""
     stripped = (piece.strip() for piece in pieces(markup))
     return SPACE.join(
         f"({'?:' * (each == 'WORD')}{_WILDCARDS[each]})" if each in _WILDCARDS else re.escape(each)
@@ -35,7 +35,7 @@ def exactly(markup: str) -> str:
 
 
 def some_of(*markups: str) -> re.Pattern[str]:
-    """As many of the pieces as are there, in order, as models leave some out."""
+    """A pattern in which each piece of the markup is optional, as models leave some out."""
     optional = (f"(?:{SPACE}{exactly(piece)})?+" for each in markups for piece in pieces(each))
     return re.compile("".join(optional))
 
@@ -45,7 +45,7 @@ def any_of(markups: Iterable[str]) -> str:
 
 
 class CallPatterns:
-    """For a call in `style`, within a reply whose calls are marked as in `own`."""
+    """The patterns that parse a call in `style`, in a reply whose calls are marked as in `own`."""
 
     def __init__(self, style: CallStyle, own: CallStyle) -> None:
         self.style = style

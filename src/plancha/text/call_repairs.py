@@ -1,11 +1,11 @@
-"""Repairs of tools, calls and results."""
+"""Repairs of a conversation's tools, calls and results, for templates that cannot show them."""
 
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
 
 from plancha.text.conversation import Conversation, has_calls, is_answer, joined
-from plancha.text.messages import Normal
+from plancha.text.messages import Turn
 from plancha.text.tool_schemas import plain_tool
 
 
@@ -28,7 +28,7 @@ def describe_tools(chat: Conversation) -> None:
 
 
 def give_variables(chat: Conversation) -> None:
-    """Some templates expect `tools` even when there are none, or FireFunction's variables."""
+    """Set the variables that some templates require: `tools`, and those of FireFunction."""
     now = chat.variables["strftime_now"]("%b %d %Y")
     usual = {"tools": [], "functions": _dump(chat.tools), "datetime": now}
     chat.variables = usual | chat.variables
@@ -42,7 +42,7 @@ def give_ids(chat: Conversation) -> None:
 
 
 def make_ids_distinct(chat: Conversation) -> None:
-    """Some servers number each turn's calls from zero, and Command R shows an id only once."""
+    """Rename repeated ids: some servers restart them each turn, and Command R shows each once."""
     answers, seen = list(_answers(chat)), set()
     holders = [(call, "id") for call in _calls(chat)]
     holders += [(result, "tool_call_id") for result, call in answers if not call]
@@ -56,7 +56,7 @@ def make_ids_distinct(chat: Conversation) -> None:
 
 
 def shorten_ids(chat: Conversation) -> None:
-    """Mistral's templates accept only ids of nine letters and digits."""
+    """Make each id nine letters and digits, which is all that Mistral's templates accept."""
     for holder in [*chat.messages, *_calls(chat)]:
         for key in holder.keys() & {"id", "tool_call_id"}:
             if not (len(old := str(holder[key])) == 9 and old.isalnum()):
@@ -90,7 +90,7 @@ def unmatched_results_as_user(chat: Conversation) -> None:
 
 
 def spell_out_calls(chat: Conversation) -> None:
-    """Write them as the model would have."""
+    """Write the calls into the assistant's text, as the model would have."""
     for message in chat.messages:
         functions = [call["function"] for call in message.pop("tool_calls", ())]
         if calls := [(each["name"], _dump(each["arguments"])) for each in functions]:
@@ -98,8 +98,8 @@ def spell_out_calls(chat: Conversation) -> None:
 
 
 def results_as_user(chat: Conversation) -> None:
-    """A run of results is one turn, together with a user's message that follows it."""
-    turns: list[list[Normal]] = []
+    """Make each run of results one user turn, joined with a user's message that follows it."""
+    turns: list[list[Turn]] = []
     follows_result = False
     for message in chat.messages:
         if is_result := message["role"] == "tool":
@@ -116,14 +116,14 @@ def text_before_calls(chat: Conversation) -> None:
 
 
 def text_before_finished_calls(chat: Conversation) -> None:
-    """gpt-oss takes text beside calls for reasoning, and drops it once an answer follows."""
+    """Give text beside answered calls its own turn, or gpt-oss would drop it as reasoning."""
     answers = (at for at, each in enumerate(chat.messages) if is_answer(each))
     _part_text_from_calls(chat, max(answers, default=0))
 
 
 def one_call_a_turn(chat: Conversation) -> None:
-    """Each call is followed by its own result."""
-    results: dict[int, list[Normal]] = {}
+    """Split parallel calls into a turn for each, followed by its own result."""
+    results: dict[int, list[Turn]] = {}
     for result, call in _answers(chat):
         if call:
             results.setdefault(id(call), []).append(result)
@@ -155,14 +155,14 @@ def _dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _calls(chat: Conversation) -> list[Normal]:
+def _calls(chat: Conversation) -> list[Turn]:
     return [call for message in chat.messages for call in message.get("tool_calls", ())]
 
 
-def _answers(chat: Conversation) -> Iterator[tuple[Normal, Normal | None]]:
+def _answers(chat: Conversation) -> Iterator[tuple[Turn, Turn | None]]:
     """Each result, with the call that it answers if that is in the turn just before."""
-    by_id: dict[str | None, Normal] = {}
-    in_order: Iterator[Normal] = iter(())
+    by_id: dict[str | None, Turn] = {}
+    in_order: Iterator[Turn] = iter(())
     is_by_id = False
     for message in chat.messages:
         if message["role"] != "tool":
@@ -175,7 +175,7 @@ def _answers(chat: Conversation) -> Iterator[tuple[Normal, Normal | None]]:
             yield message, next(in_order, None)
 
 
-def _to_user(result: Normal) -> None:
+def _to_user(result: Turn) -> None:
     text = f"<tool_response>\n{result['content']}\n</tool_response>"
     result.clear()
     result |= {"role": "user", "content": text}

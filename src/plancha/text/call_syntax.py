@@ -9,7 +9,7 @@ from plancha.text.call_patterns import SPACE, CallPatterns, any_of, call_pattern
 from plancha.text.dialects import COMMON_CLOSINGS, COMMON_STYLES, MARKER
 from plancha.text.loose_json import Cursor, Malformed
 from plancha.text.tagged_arguments import read_tagged
-from plancha.text.tool_schemas import Types
+from plancha.text.tool_schemas import SchemaTypes
 from plancha.text.tools import Function, ReplyForm
 
 _NAME_KEYS = ("name", "tool_name", "function")
@@ -35,7 +35,7 @@ class _Written(NamedTuple):
 
 
 class CallReader:
-    """`before` is the end of the text that came earlier, and is empty at the answer's start."""
+    """Parses calls. In its methods, `before` is the end of the answer's earlier text, if any."""
 
     def __init__(self, form: ReplyForm, *, expects_json: bool) -> None:
         self._functions = form.functions
@@ -58,11 +58,11 @@ class CallReader:
         self._closing = some_of(";]", style.closing, *COMMON_CLOSINGS)
 
     def may_start(self, text: str, before: str) -> bool:
-        """Judged by a few dozen characters."""
+        """Whether a call may start here, judged by a few dozen characters."""
         return bool(self._likely_start.match(text)) and not (self._expects_json and before)
 
     def may_name_a_tool(self, text: str) -> bool:
-        """The name comes within a few lines, unless the arguments come first."""
+        """Whether the text has a tool's name or an arguments key, as a call's first lines do."""
         return any(word in text for word in (*self._functions, *_ARGUMENT_KEYS))
 
     def read(self, text: str, before: str, *, is_cut: bool) -> Iterator[Call | str]:
@@ -79,7 +79,7 @@ class CallReader:
         yield text[done:]
 
     def call(self, name: str, arguments: str, *, is_cut: bool) -> Call | None:
-        """For a notation that has already told the name from the arguments."""
+        """The call, for a notation that has already split the name from the arguments."""
         try:
             value = loose_json.parse(arguments) if arguments.strip() or is_cut else None
             return _typed(self._functions[name], _object(value))
@@ -135,7 +135,7 @@ class CallReader:
         return not self._style.trigger or bool(not before and _END.match(cursor.text, cursor.at))
 
     def _written(self, cursor: Cursor, is_led: bool, is_cut: bool) -> _Written | None:
-        """If there is none, the cursor is left as far on as any notation made sense."""
+        """Parse a call in any notation. On failure the cursor is as far on as any of them got."""
         start = reached = cursor.at
         for patterns in (None, *self._patterns):
             cursor.at = start
@@ -203,5 +203,5 @@ def _object(arguments: object) -> dict[str, Any]:
 
 
 def _typed(function: Function, arguments: dict[str, Any]) -> Call:
-    typed = Types(function.parameters).conform_members(arguments, [function.parameters])
+    typed = SchemaTypes(function.parameters).conform_members(arguments, [function.parameters])
     return Call(function.name, loose_json.write(typed))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from plancha.text.dialects import CallStyle
-from plancha.text.messages import REASONING_KEYS, Normal
+from plancha.text.messages import REASONING_KEYS, Turn
 
 
 @dataclass
 class Conversation:
-    messages: list[Normal]
+    messages: list[Turn]
     tools: list[Mapping[str, Any]]
     variables: dict[str, Any]  # for the template
     style: CallStyle
@@ -20,15 +20,15 @@ class Conversation:
 Repair = Callable[[Conversation], None]
 
 
-def has_calls(message: Normal) -> bool:
+def has_calls(message: Turn) -> bool:
     return "tool_calls" in message
 
 
-def is_answer(message: Normal) -> bool:
+def is_answer(message: Turn) -> bool:
     return message["role"] == "assistant" and not has_calls(message)
 
 
-def joined(messages: list[Normal], gap: str = "\n\n") -> Normal:
+def joined(messages: list[Turn], gap: str = "\n\n") -> Turn:
     whole = messages[0].copy()
     for key in ("content", *REASONING_KEYS):
         if texts := [each[key] for each in messages if each.get(key)]:

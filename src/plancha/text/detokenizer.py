@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable, Sequence
 
-from plancha.text.scanner import undecided
+from plancha.text.scanner import partial_match
 
 # Decoding never gives a surrogate, so one can stand for a token that is not to be shown.
 _FIRST_STAND_IN = 0xD800
@@ -12,7 +12,7 @@ _STAND_IN = re.compile("[\ud800-\udfff]")
 
 
 class Detokenizer:
-    """Holds back part of a character, and text that may be the start of a stop string.
+    """Incremental decoding. It holds back partial characters and possible starts of stop strings.
 
     The pieces it releases therefore join to the same text however the tokens were cut. `exempt`
     is given all the text, and divides it into what no stop string may end and what one may.
@@ -58,7 +58,7 @@ class Detokenizer:
         safe = (
             len(text)
             if final
-            else min((undecided(text, s) for s in self._stops), default=len(text))
+            else min((partial_match(text, s) for s in self._stops), default=len(text))
         )
         self._held = text[safe:]
         return text[:safe]

@@ -12,14 +12,14 @@ PLACEHOLDER = re.compile(r"(NAME|KEY|WORD)")
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ThinkTags:
     opening: str
     closing: str
 
 
 @dataclass(frozen=True)
 class Tags:
-    """What comes before and after each argument, in a notation that does not use JSON."""
+    """The markup before and after each argument, in a notation that does not use JSON."""
 
     head: str
     tail: str
@@ -27,7 +27,7 @@ class Tags:
 
 @dataclass(frozen=True)
 class CallStyle:
-    """Calls are written as trigger, opening, call, separator, call, ..., closing.
+    """A notation for tool calls: trigger, opening, call, separator, call, ..., closing.
 
     A call is head, arguments, tail. With no trigger, calls are the whole reply. With arguments in
     JSON, this is the form that Plancha writes and enforces; the parser reads looser ones too.
@@ -56,9 +56,9 @@ class CallStyle:
         return "".join([*around, self.head, self.tail, self.quote, *self.other_triggers, *tags])
 
 
-THINK_TAGS = Thinking("<think>", "</think>")
-MISTRAL_THINKING = Thinking("[THINK]", "[/THINK]")
-HARMONY_THINKING = Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+THINK_TAGS = ThinkTags("<think>", "</think>")
+MISTRAL_THINKING = ThinkTags("[THINK]", "[/THINK]")
+HARMONY_THINKING = ThinkTags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
 HARMONY_ANSWER = "<|channel|>final<|message|>"
 
 HERMES = CallStyle(
@@ -107,7 +107,7 @@ REASONING_PARSERS = {
 
 @dataclass(frozen=True)
 class Dialect:
-    thinking: Thinking | None
+    thinking: ThinkTags | None
     calls: CallStyle
 
     @classmethod
@@ -140,7 +140,7 @@ class Dialect:
         return cls(thinking, style)
 
     def markup(self, *, with_calls: bool) -> str:
-        """All that the parser looks for. Special tokens that are part of it must reach it."""
+        """All the markers that the parser looks for. Special tokens among them must reach it."""
         markup = self.thinking.opening + self.thinking.closing if self.thinking else ""
         if with_calls or self.calls is HARMONY:
             markup += "".join(style.markup for style in (self.calls, *COMMON_STYLES))

@@ -1,4 +1,4 @@
-"""Holding output to a JSON schema, a regular expression, a choice, a grammar or tool calls.
+"""Constrained decoding: by a JSON schema, a regular expression, a choice, a grammar or tools.
 
 The masks are worked out by `text/grammar_process.py`, in a process for each request.
 """
@@ -33,7 +33,7 @@ _TOO_COMPLEX = "it is too complex, as it needs more CPU time or memory than a re
 
 
 class GrammarCompiler:
-    """Any thread may use it."""
+    """Compiles requests' grammars. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Collection[int]) -> None:
         self._tokenizer = tokenizer
@@ -91,7 +91,7 @@ class GrammarCompiler:
         return spec
 
     def _first_mask(self, spec: dict[str, Any]) -> tuple[bytes, str | None]:
-        """Its process ends with this, so that requests in the queue hold none."""
+        """The first token mask and any failure. Its process then ends, so the queue holds none."""
         mask, failure = _Matchers(self, spec, slack=1).mask(0)
         return mask, failure or (None if any(mask) else "nothing can match it")
 
@@ -125,7 +125,7 @@ class GrammarCompiler:
 
 
 class _Matchers:
-    """One request's places in its grammar, by number. Number 0 stays at the start.
+    """One request's llguidance matchers, by number. Number 0 stays at the grammar's start.
 
     Changes are sent with the next call for a mask. The process lives only while a place does.
     """
@@ -166,7 +166,7 @@ class _Matchers:
 
 
 class Grammar:
-    """One sequence's place in a grammar. Once past the start, all copies belong to one thread."""
+    """One sequence's state in a grammar. Once past the start, all copies belong to one thread."""
 
     def __init__(self, matchers: _Matchers, first_mask: bytes) -> None:
         self.failure: str | None = None

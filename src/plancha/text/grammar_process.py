@@ -50,7 +50,7 @@ def main() -> None:
 
 
 def _serve(link: Connection, tokenizer: LLTokenizer) -> None:
-    """Each reply begins with a line, which is empty or says what went wrong."""
+    """Answer one request's calls. Each reply's first line is empty, or says what went wrong."""
     os.nice(_NICENESS)
     spec, limits = json.loads(link.recv_bytes())
     memory = _mapped_bytes() + limits["bytes"]

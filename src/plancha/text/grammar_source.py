@@ -1,4 +1,4 @@
-"""Writing what a request asks of its output in llguidance's notation."""
+"""Translating a request's constraints into llguidance's grammar notation."""
 
 import json
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _SELF_CONTAINED = {
 
 
 def write_source(spec: dict[str, Any], is_special: Callable[[str], bool]) -> str:
-    """`spec` has the `answer`'s form, the `reply`'s Lark or both, and the `tools` it refers to."""
+    """The grammar for `spec`: an `answer`'s form, a `reply`'s Lark or both, and its `tools`."""
     answer = spec["answer"] and _answer(spec["answer"], is_special)
     if not spec["reply"]:
         return str(answer)
@@ -82,7 +82,7 @@ def _schema(schema: Schema, **options: Any) -> str:
 
 
 def _loose_schema(schema: Schema, is_retry: bool) -> str:
-    """Without `strict`, the API promises only to try, so what cannot be enforced is let by."""
+    """The grammar of a schema that is not `strict`, less whatever cannot be enforced."""
     if is_retry:
         schema = without(schema, lambda keyword, _: keyword in _COSTLY)
     if not _compiles(schema):

@@ -25,7 +25,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 class _OwnList(list[Any]):
-    """One that a template wrote itself."""
+    """A list that the template made itself, and so may change."""
 
 
 class _Generator(CodeGenerator):
@@ -36,7 +36,7 @@ class _Generator(CodeGenerator):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """A template may change its own lists, but nothing that it is given."""
+    """A sandbox in which a template may change its own lists, but nothing that it is given."""
 
     code_generator_class = _Generator
     own_list = _OwnList
@@ -47,7 +47,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """Templates mark the assistant's words with it, for training. Here it changes nothing."""
+    """The tag that marks the assistant's words for training. Here it changes nothing."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -36,11 +36,11 @@ def estimate_excess(tokenizer: Tokenizer, text: str, limit: int) -> int | None:
 
 
 def encode_in_pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """The same tokens as the whole text would give."""
+    """Tokenize a piece at a time, with the same result as for the whole text."""
     if len(text) <= PIECE_CHARACTERS:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     _check_unicode(tokenizer, text)
-    tokens, closing = _frame(tokenizer) if add_special_tokens else ([], [])
+    tokens, closing = _added_tokens(tokenizer) if add_special_tokens else ([], [])
     start = 0
     while start < len(text):
         checkpoint()
@@ -59,7 +59,7 @@ def encode_in_pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) 
 
 
 def _check_unicode(tokenizer: Tokenizer, text: str) -> None:
-    """The tokenizer's own error would otherwise give a place within a piece."""
+    """Check the whole text first, as the tokenizer's error would give an offset in a piece."""
     if found := _SURROGATE.search(text):
         tokenizer.encode(text[: found.end()])
 
@@ -74,7 +74,7 @@ def _cut(tokenizer: Tokenizer, text: str, least: int) -> int:
 
 
 def _following(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[int] | None:
-    """The tokens of a stretch in its place, or None if it would change those before it."""
+    """The tokens of a span in context, or None if it would change the tokens before it."""
     # Alone, a stretch might gain the space that some tokenizers put before a text.
     lead = text[max(0, start - _CONTEXT_CHARACTERS) : start]
     before = tokenizer.encode(lead, add_special_tokens=False)
@@ -82,7 +82,7 @@ def _following(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[in
     return tokens[len(before) :] if tokens[: len(before)] == before else None
 
 
-def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def _added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The special tokens that go before and after any text."""
     plain, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
     at = framed.index(plain[0])

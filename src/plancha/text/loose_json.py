@@ -35,7 +35,7 @@ class Malformed(ValueError):
 
 @dataclass(frozen=True)
 class Number:
-    """As it was spelled: 1.10 may be meant as text, and a float would lose digits."""
+    """A number as it was spelled: 1.10 may be meant as text, and a float would lose digits."""
 
     text: str
 
@@ -44,7 +44,7 @@ class Number:
 
 
 class Cursor:
-    """A place in a text. After `Malformed`, it is where the text stopped making sense."""
+    """A parser's position in a text. After `Malformed`, it is where parsing failed."""
 
     def __init__(self, text: str, quote: str = "") -> None:
         self.text = text
@@ -57,7 +57,7 @@ class Cursor:
         return found
 
     def take(self, sign: str) -> bool:
-        """White space before the sign is passed over only if the sign is there."""
+        """Read the sign if it comes next, with any white space before it. Otherwise stay put."""
         start = self.at
         self.match(_SPACE)
         is_there = self.text.startswith(sign, self.at)

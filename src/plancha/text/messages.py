@@ -8,12 +8,12 @@ from plancha.cooperation import checkpoint
 from plancha.errors import RequestError, brief
 
 Message = Mapping[str, Any]
-Normal = dict[str, Any]
+Turn = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
-def normalise(message: Message) -> Normal:
+def normalise(message: Message) -> Turn:
     """A copy with no nulls, whose content is text and whose calls have parsed arguments."""
     checkpoint()
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -43,7 +43,7 @@ def normalise(message: Message) -> Normal:
 
 
 def complete_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Templates count on fields that the API leaves optional."""
+    """The tool with its optional fields filled in, since templates count on them."""
     if not isinstance(function := tool.get("function"), Mapping):
         return tool
     given = {key: value for key, value in function.items() if value is not None}
@@ -51,10 +51,10 @@ def complete_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**tool, "function": given | {k: v for k, v in usual.items() if k not in given}}
 
 
-def _call(call: object) -> Normal:
+def _call(call: object) -> Turn:
     match call:
         case {"function": {"name": str(name), **function}, **rest}:
-            fields = {key: value for key, value in cast(Normal, rest).items() if value is not None}
+            fields = {key: value for key, value in cast(Turn, rest).items() if value is not None}
         case _:
             raise RequestError(
                 f"a tool call needs a function with a name, unlike {brief(call)}", "messages"
@@ -66,7 +66,7 @@ def _call(call: object) -> Normal:
 
 
 def _arguments(given: object) -> object:
-    """Clients replay them as text, and most templates want a mapping. Broken JSON stays text."""
+    """A call's arguments, parsed, as most templates want a mapping. Broken JSON stays text."""
     if isinstance(given, str):
         try:
             given = json.loads(given.strip() or "null", strict=False)
@@ -84,7 +84,7 @@ def _is_thought(part: object) -> bool:
 
 
 def _thoughts(part: Mapping[str, Any]) -> list[Any]:
-    """Mistral nests a list of text parts where others have text."""
+    """A reasoning part's texts. Mistral nests a list of text parts where others have text."""
     return _listed(part.get("thinking") or part.get("text") or [])
 
 

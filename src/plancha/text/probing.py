@@ -7,24 +7,24 @@ from typing import Any
 
 from plancha.text import call_repairs, turn_repairs
 from plancha.text.conversation import Repair
-from plancha.text.messages import Normal
+from plancha.text.messages import Turn
 
 # Gives no text if the template fails.
-Trial = Callable[[Sequence[Normal], Set[Repair]], str]
+Trial = Callable[[Sequence[Turn], Set[Repair]], str]
 
 # Words that the prompt must have, if a probe has them.
 _SENTINEL = re.compile(r"zq[a-z]+")
 
 
-def say(role: str, word: str, **fields: Any) -> Normal:
+def say(role: str, word: str, **fields: Any) -> Turn:
     return {"role": role, "content": word and f"zq{word}", **fields}
 
 
-def call(name: str, arguments: object, id_: str | None = None) -> Normal:
+def call(name: str, arguments: object, id_: str | None = None) -> Turn:
     return {"id": id_, "function": {"name": f"zq{name}", "arguments": arguments}}
 
 
-def calling(*calls: Normal, word: str = "") -> Normal:
+def calling(*calls: Turn, word: str = "") -> Turn:
     return say("assistant", word, tool_calls=list(calls))
 
 
@@ -49,7 +49,7 @@ _CALLED_BOTH = [ASK, calling(_FIRST, _SECOND), _RESULT, _OTHER_RESULT]
 _TALKED = [ASK, calling(_FIRST, word="aside"), _RESULT]
 
 
-def _round(first: Normal, **fields: Any) -> list[Normal]:
+def _round(first: Turn, **fields: Any) -> list[Turn]:
     return [ASK, calling(first), _RESULT | fields]
 
 
@@ -57,7 +57,7 @@ def _round(first: Normal, **fields: Any) -> list[Normal]:
 AS_TEXT: set[Repair] = {call_repairs.spell_out_calls, call_repairs.results_as_user}
 
 # A conversation, and the repairs to try in turn if some of it is lost.
-_Probe = tuple[list[Normal], list[set[Repair]]]
+_Probe = tuple[list[Turn], list[set[Repair]]]
 _TURNS: list[_Probe] = [
     ([ASK, ANSWER, AGAIN], [{turn_repairs.give_reasoning}]),
     ([ASK, AGAIN], [{turn_repairs.merge_user_turns}]),
@@ -116,7 +116,7 @@ _CALLS: list[_Probe] = [
 
 
 def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
-    """None if the template cannot show even one question."""
+    """The repairs that a template needs, or None if it cannot show even one question."""
     basics: list[set[Repair]] = [
         set(),
         {call_repairs.give_variables},
@@ -150,7 +150,7 @@ def needed_repairs(render: Trial, *, has_tools: bool) -> set[Repair] | None:
     return needed
 
 
-def _shows(render: Trial, messages: Sequence[Normal], repairs: Set[Repair]) -> bool:
+def _shows(render: Trial, messages: Sequence[Turn], repairs: Set[Repair]) -> bool:
     text = render(messages, repairs)
     wanted = json.dumps([[each["content"], each.get("tool_calls")] for each in messages])
     # Python's spelling of a mapping shows that the template took it for text.
@@ -158,8 +158,8 @@ def _shows(render: Trial, messages: Sequence[Normal], repairs: Set[Repair]) -> b
     return all(word in text for word in _SENTINEL.findall(wanted)) and not is_garbled
 
 
-def _knows_role(render: Trial, messages: list[Normal], place: int, repairs: Set[Repair]) -> bool:
-    """A template that would print any role at all says nothing of what the model was taught."""
+def _knows_role(render: Trial, messages: list[Turn], place: int, repairs: Set[Repair]) -> bool:
+    """Whether the template treats this role specially, and does not just print any role."""
     repairs = repairs - {turn_repairs.unknown_roles_as_user, turn_repairs.instructions_as_user}
     role, renamed = messages[place]["role"], messages.copy()
     renamed[place] = messages[place] | {"role": "narrator"}

@@ -1,13 +1,13 @@
 """Telling a reply's reasoning from its answer, ahead of the search for stop strings."""
 
-from plancha.text.dialects import HARMONY_THINKING, Thinking
-from plancha.text.scanner import Reading, Scanner
+from plancha.text.dialects import HARMONY_THINKING, ThinkTags
+from plancha.text.scanner import Resumable, Scanner
 
 
 class ReasoningSpan:
-    """The span has the reasoning's markers, and the white space around them."""
+    """Finds a streamed reply's reasoning, with its markers and the white space around them."""
 
-    def __init__(self, thinking: Thinking, *, is_open: bool, ends_before_closing: bool) -> None:
+    def __init__(self, thinking: ThinkTags, *, is_open: bool, ends_before_closing: bool) -> None:
         self._scanner = Scanner()
         self._within: list[str] = []
         self._is_over = False
@@ -25,7 +25,9 @@ class ReasoningSpan:
         self._within.clear()
         return within, scanner.text if self._is_over else ""
 
-    def _read(self, thinking: Thinking, is_open: bool, ends_before_closing: bool) -> Reading[None]:
+    def _read(
+        self, thinking: ThinkTags, is_open: bool, ends_before_closing: bool
+    ) -> Resumable[None]:
         scanner, keep = self._scanner, self._within.append
         if not is_open:
             lead = yield from scanner.spaces()

@@ -77,7 +77,7 @@ class ReplyGrammar:
         return f"{name} {self._literal(marker.removeprefix(first))}"
 
     def _literal(self, text: str) -> str:
-        """Text between special tokens is one word, as a shorter one would lose to any longer."""
+        """Lark for fixed text. A run between special tokens is one lexeme, as the longest wins."""
         words: list[str] = []
         pieces = filter(None, MARKER.split(text))
         for is_text, run in groupby(pieces, lambda each: self._special_id(each) is None):

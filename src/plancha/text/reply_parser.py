@@ -5,8 +5,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from plancha.text.call_syntax import Call, CallReader
-from plancha.text.dialects import HARMONY, Thinking
-from plancha.text.scanner import Reading, Scanner
+from plancha.text.dialects import HARMONY, ThinkTags
+from plancha.text.scanner import Resumable, Scanner
 from plancha.text.tools import ReplyForm
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
@@ -16,14 +16,14 @@ _GLANCE, _LOOK = 40, 256
 
 
 class Part(NamedTuple):
-    """A `call` has a function's name, and the `arguments` after it have that call's JSON."""
+    """A piece of a parsed reply. A `call` has a name, and the `arguments` after it its JSON."""
 
     kind: Kind
     text: str
 
 
 class ReplyParser:
-    """The parts join to the same reply however the text was cut.
+    """A streaming parser, whose parts join to the same reply however the text was cut.
 
     Text is held back from where a call seems to begin, as only its end can show that it is whole
     and valid. What turns out to be no call stays as text. White space next to a marker is dropped.
@@ -42,7 +42,7 @@ class ReplyParser:
         self._reading = self._read_channels() if form.dialect.calls is HARMONY else self._read()
 
     def feed(self, text: str, *, final: bool = False, is_cut: bool = False) -> list[Part]:
-        """`is_cut` says that the text ends only because a limit or a stop string ended it."""
+        """Parse more text. `is_cut` says that a limit or a stop string ended it."""
         self._is_cut = is_cut
         # Each step of the scanner copies what is left of its text, so that is kept short.
         for start in range(0, len(text) or 1, _LOOK):
@@ -52,14 +52,14 @@ class ReplyParser:
         parts, self._parts = self._parts, []
         return parts
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Resumable[None]:
         if self._form.dialect.thinking and self._form.start != "answer":
             yield from self._read_reasoning(self._form.dialect.thinking)
         yield from self._read_text("content")
         if not self.calls:
             self._emit("content", "".join(self._held))
 
-    def _read_reasoning(self, thinking: Thinking) -> Reading[None]:
+    def _read_reasoning(self, thinking: ThinkTags) -> Resumable[None]:
         lead = yield from self._scanner.spaces()
         if not (yield from self._scanner.take(thinking.opening)) and self._form.start == "before":
             self._say("content", lead)
@@ -68,7 +68,7 @@ class ReplyParser:
         yield from self._read_text("reasoning", thinking.closing)
         self._held, self._said, self._is_trimming = [], "", True
 
-    def _read_text(self, kind: Kind, *closing: str) -> Reading[None]:
+    def _read_text(self, kind: Kind, *closing: str) -> Resumable[None]:
         scanner, say = self._scanner, partial(self._say, kind)
         while found := (yield from scanner.before(say, *closing, *self._reader.starts)):
             if found in closing:
@@ -85,7 +85,7 @@ class ReplyParser:
                 return
             say(scanner.advance(1))
 
-    def _is_at_call(self) -> Reading[bool]:
+    def _is_at_call(self) -> Resumable[bool]:
         if not self._reader.may_start((yield from self._scanner.ahead(_GLANCE)), self._said):
             return False
         return self._reader.may_name_a_tool((yield from self._scanner.ahead(_LOOK)))
@@ -100,8 +100,8 @@ class ReplyParser:
                 if kind == "reasoning":
                     kind, self._said = "content", ""
 
-    def _read_channels(self) -> Reading[None]:
-        """gpt-oss writes a run of messages, each with a header that says what it is."""
+    def _read_channels(self) -> Resumable[None]:
+        """Parse gpt-oss's reply: a run of messages, each with a header that says what it is."""
         header = "<|channel|>final" if self._form.start == "answer" else None
         while (header := header or (yield from self._read_header())) is not None:
             kind: Kind = "reasoning" if "<|channel|>analysis" in header else "content"
@@ -111,7 +111,7 @@ class ReplyParser:
                 yield from self._scanner.until(partial(self._emit, kind), "<|end|>", "<|return|>")
             header = None
 
-    def _read_header(self) -> Reading[str | None]:
+    def _read_header(self) -> Resumable[str | None]:
         pieces: list[str] = []
         has_message = yield from self._scanner.until(pieces.append, "<|message|>")
         header = "".join(pieces)
@@ -119,7 +119,7 @@ class ReplyParser:
             self._emit("content", header)
         return header if has_message else None
 
-    def _read_channel_call(self, kind: Kind, recipient: re.Match[str]) -> Reading[None]:
+    def _read_channel_call(self, kind: Kind, recipient: re.Match[str]) -> Resumable[None]:
         pieces: list[str] = []
         call = None
         # The arguments may quote a marker.

@@ -1,11 +1,11 @@
-"""Reading text that is still arriving."""
+"""A scanner for streamed text, whose methods suspend until enough of it has arrived."""
 
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 # A step of reading. It yields to wait for more text, so where the text was cut cannot matter.
-Reading = Generator[None, None, T]
+Resumable = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 
@@ -14,13 +14,13 @@ class Scanner:
         self.text = ""  # that has arrived and is not yet read
         self.has_ended = False
 
-    def ahead(self, count: int) -> Reading[str]:
+    def ahead(self, count: int) -> Resumable[str]:
         """The next characters, which stay unread. There are fewer only at the end."""
         while len(self.text) < count and not self.has_ended:
             yield
         return self.text[:count]
 
-    def take(self, marker: str) -> Reading[bool]:
+    def take(self, marker: str) -> Resumable[bool]:
         """Read the marker, if it comes next."""
         while not self.text.startswith(marker):
             if self.has_ended or not marker.startswith(self.text):
@@ -29,7 +29,7 @@ class Scanner:
         self.advance(len(marker))
         return True
 
-    def spaces(self) -> Reading[str]:
+    def spaces(self) -> Resumable[str]:
         pieces = []
         while True:
             pieces.append(self.advance(len(self.text) - len(self.text.lstrip())))
@@ -37,12 +37,12 @@ class Scanner:
                 return "".join(pieces)
             yield
 
-    def before(self, sink: Sink, *markers: str) -> Reading[str | None]:
+    def before(self, sink: Sink, *markers: str) -> Resumable[str | None]:
         """Pass on the text before the first marker, and return that marker, or None at the end."""
         while True:
             safe = len(self.text)
             if not self.has_ended:
-                safe = min((undecided(self.text, each) for each in markers), default=safe)
+                safe = min((partial_match(self.text, each) for each in markers), default=safe)
             places = [(at, each) for each in markers if 0 <= (at := self.text.find(each)) < safe]
             at, marker = min(places, key=lambda p: (p[0], -len(p[1])), default=(safe, None))
             sink(self.advance(at))
@@ -50,7 +50,7 @@ class Scanner:
                 return marker
             yield
 
-    def until(self, sink: Sink, *markers: str) -> Reading[str | None]:
+    def until(self, sink: Sink, *markers: str) -> Resumable[str | None]:
         """As `before`, and read the marker too."""
         marker = yield from self.before(sink, *markers)
         self.advance(len(marker or ""))
@@ -61,8 +61,8 @@ class Scanner:
         return read
 
 
-def undecided(text: str, marker: str) -> int:
-    """Where the longest ending of the text begins that could still grow into the marker."""
+def partial_match(text: str, marker: str) -> int:
+    """The start of the text's longest suffix that could still grow into the marker."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

@@ -11,7 +11,7 @@ from plancha.text.tool_schemas import Unquoted
 def read_tagged(
     cursor: Cursor, patterns: CallPatterns, declared: Collection[str], *, is_cut: bool
 ) -> dict[str, Unquoted]:
-    """`is_cut` says that the model had not finished when the text ended."""
+    """Parse a call's tagged arguments. `is_cut` says that the model had not finished."""
     tags = patterns.style.tags
     assert tags is not None
     arguments = {}
@@ -63,6 +63,6 @@ def _value_end(
 
 
 def _around(mark: re.Match[str], patterns: CallPatterns) -> tuple[int, int]:
-    """The call's own closing tags stay unread."""
+    """The start and end of a value's closing tag. The call's own closing tags stay unread."""
     closed = patterns.value_end.match(mark.string, mark.start())
     return mark.start(), closed.end() if closed else mark.start()

@@ -48,7 +48,7 @@ class ChatTemplate:
     def changed(
         self, source: str | None, calls: str | None = None, reasoning: str | None = None
     ) -> "ChatTemplate":
-        """With another source, or with named parsers."""
+        """A copy with another source, or with named parsers."""
         template = replace(self, source=source, tool_source=None) if source else self
         template = replace(template, call_parser=calls, reasoning_parser=reasoning)
         _ = template._guess  # a wrong name is refused now, not at the first request

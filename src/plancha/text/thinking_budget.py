@@ -3,18 +3,18 @@
 import copy
 
 from plancha.engine.masks import Constraint
-from plancha.text.dialects import Thinking
+from plancha.text.dialects import ThinkTags
 from plancha.text.tokenizer import Tokenizer
 
 
 class ThinkingBudget:
-    """It makes the closing marker the only choice, at a point where any grammar allows that."""
+    """A token mask that forces the closing marker, at a point where any grammar allows it."""
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         vocab_size: int,
-        thinking: Thinking,
+        thinking: ThinkTags,
         budget: int,
         grammar: Constraint | None,
         *,

@@ -50,7 +50,7 @@ class Tokenizer:
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
 
     def piece(self, token: int) -> str:
-        """The vocabulary's own spelling. Models may have more ids than their tokenizer."""
+        """A token as the vocabulary spells it. Models may have more ids than their tokenizer."""
         return self._backend.id_to_token(token) or ""
 
     def token_id(self, piece: str) -> int | None:

@@ -18,7 +18,7 @@ class Unquoted(str):
     """A value between tags. Only the schema can tell whether it is text."""
 
 
-class Types:
+class SchemaTypes:
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._known: dict[tuple[int, ...], list[Schema]] = {}
@@ -40,7 +40,7 @@ class Types:
     def conform(self, value: Any, schemas: Iterable[object]) -> Any:
         """The value with the schemas' types, wherever it can be read as such. Nothing is lost."""
         options = self.options(schemas)
-        readings = _readings(value)
+        readings = _meanings(value)
         fitting = (each for each in readings if any(_fits(each, option) for option in options))
         typed = (each for each in readings if any(_has_kind(each, option) for option in options))
         is_open = isinstance(value, Unquoted) and not options
@@ -70,9 +70,9 @@ class Types:
 
 
 def plain_tool(tool: Schema) -> Schema:
-    """Every schema gets one type and a description, in which its other keywords are kept."""
+    """The tool with one type for each schema, and the other keywords in its description."""
     root = _mapping(_mapping(tool.get("function")).get("parameters"))
-    types, written = Types(root), set[int]()
+    types, written = SchemaTypes(root), set[int]()
 
     def plain(given: object, kind: str = "") -> dict[str, Any]:
         first = next((each for each in types.options([given]) if _kinds(each) != ["null"]), {})
@@ -100,7 +100,7 @@ def plain_tool(tool: Schema) -> Schema:
     return {"type": "function", "function": function}
 
 
-def _readings(value: Any) -> list[Any]:
+def _meanings(value: Any) -> list[Any]:
     """What a model may have meant by a value, the likeliest first."""
     if not isinstance(value, str):
         whole = [value.whole()] if isinstance(value, Number) else []

@@ -20,7 +20,7 @@ class Function:
 
 
 def read_functions(tools: Sequence[Mapping[str, Any]]) -> dict[str, Function]:
-    """By name, from OpenAI's chat shape."""
+    """The functions by name, from tools in the shape of OpenAI's chat."""
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"there are {len(tools)} tools, and the limit is {MAX_TOOLS}", "tools")
     functions: dict[str, Function] = {}

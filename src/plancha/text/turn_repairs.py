@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import groupby
 
 from plancha.text.conversation import Conversation, has_calls, is_answer, joined
-from plancha.text.messages import REASONING_KEYS, Normal
+from plancha.text.messages import REASONING_KEYS, Turn
 
 _INSTRUCTING = ("system", "developer")
 
@@ -50,7 +50,7 @@ def instructions_as_user(chat: Conversation) -> None:
 
 
 def instructions_as_user_unless_asked(chat: Conversation) -> None:
-    """Mistral Nemo shows them only in a user's message that ends the conversation."""
+    """Make instructions user turns if no user speaks last, or Mistral Nemo would drop them."""
     if chat.messages[-1]["role"] != "user":
         instructions_as_user(chat)
 
@@ -95,7 +95,7 @@ def give_reasoning(chat: Conversation) -> None:
 
 
 def break_markers(chat: Conversation) -> None:
-    """gpt-oss's template refuses a message that quotes its markers."""
+    """Put a space in each `<|`, as gpt-oss's template refuses a message that quotes its markers."""
     for message in chat.messages:
         for key in message.keys() & {"content", "thinking", *REASONING_KEYS}:
             message[key] = str(message[key]).replace("<|", "< |")
@@ -108,7 +108,7 @@ def content_as_parts(chat: Conversation) -> None:
 
 
 def variables_in_parts(chat: Conversation) -> None:
-    """For templates that look for settings in each question, as TranslateGemma's does."""
+    """Copy the variables into each question's parts, where TranslateGemma's template looks."""
     for message in chat.messages:
         if message["role"] == "user":
             message["content"] = [{**chat.variables, "type": "text", "text": message["content"]}]
@@ -119,12 +119,12 @@ def _opening_instructions(chat: Conversation) -> int:
     return next(others, len(chat.messages))
 
 
-def _instructions_as_user(messages: list[Normal]) -> None:
+def _instructions_as_user(messages: list[Turn]) -> None:
     for message in messages:
         if message["role"] in _INSTRUCTING:
             message["role"] = "user"
 
 
-def _merge(chat: Conversation, is_joined: Callable[[Normal], bool]) -> None:
+def _merge(chat: Conversation, is_joined: Callable[[Turn], bool]) -> None:
     runs = groupby(chat.messages, lambda each: is_joined(each) or id(each))
     chat.messages = [joined(list(run)) for _, run in runs]

@@ -20,7 +20,7 @@ class Extent(NamedTuple):
 
 
 def check_extents(path: Path, extents: Iterable[Extent], start: int, alignment: int = 1) -> None:
-    """`start` is where the header ends. Zeros may follow the last tensor, as padding."""
+    """Refuse gaps, overlaps and trailing bytes other than zeros. The header ends at `start`."""
     end = 0
     for offset, size, name in sorted(extents):
         if offset != end:

@@ -8,7 +8,7 @@ from plancha.errors import ModelError
 
 
 class UnknownFileError(ModelError):
-    """There is no telling whether a folder has a file."""
+    """It is not known whether a folder has a file, as when the Hub is out of reach."""
 
 
 class Folder(Protocol):
@@ -18,7 +18,7 @@ class Folder(Protocol):
         """The paths of the files that are known to be in it."""
 
     def find(self, filename: str) -> Path | None:
-        """None if there is no such file. One that cannot be had is an error."""
+        """The file's path, or None if there is no such file. One that cannot be fetched raises."""
 
 
 class LocalFolder:

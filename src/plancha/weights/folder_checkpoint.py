@@ -31,7 +31,7 @@ class FolderCheckpoint:
 
     @cached_property
     def config(self) -> Settings:
-        """Read on first use, as a folder that gives only a tokenizer need not have one."""
+        """config.json, read on first use, as a folder with only a tokenizer need not have one."""
         if not self.find("config.json") and "adapter_config.json" in self._folder.files():
             raise ModelError(f"{self.name} is an adapter: give it to --lora-modules, with its base")
         config = self.settings("config.json", required=True)
@@ -49,7 +49,7 @@ class FolderCheckpoint:
         return parse_settings(f"{self.name}/{filename}", path.read_bytes() if path else b"{}")
 
     def generation_config(self) -> Settings:
-        """Models from before there was such a file keep its settings in config.json."""
+        """The sampling defaults, from generation_config.json or, in older models, config.json."""
         has_own = self.find("generation_config.json")
         return self.settings("generation_config.json" if has_own else "config.json")
 

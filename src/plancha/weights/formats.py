@@ -48,7 +48,7 @@ class Format:
         return self.block_columns > 1
 
     def row_blocks(self, columns: int) -> int:
-        """A row's last block may be only partly used."""
+        """The number of blocks in a row. The last may be only partly used."""
         return -(-columns // self.block_columns)
 
     def row_bytes(self, columns: int) -> int:
@@ -80,7 +80,7 @@ LEVELS = {
 
 
 def join_nibbles(codes: Blocks) -> Blocks:
-    """Words for a last axis of 4-bit codes: of each 32, half go low in 16 bytes and half high."""
+    """Pack 4-bit codes into words: of each 32, half go low in 16 bytes and half go high."""
     groups = codes.astype(np.uint8, copy=False).reshape(*codes.shape[:-1], -1, 2, 16)
     joined: Blocks = groups[..., 0, :] | groups[..., 1, :] << 4
     return np.ascontiguousarray(joined).reshape(*codes.shape[:-1], -1).view("<u4")
@@ -91,19 +91,19 @@ def _bytes(blocks: Blocks, field: str, *shape: int) -> Blocks:
 
 
 def _nibbles(blocks: Blocks, run: int = 16, field: str = "codes") -> Blocks:
-    """The low halves of each run of bytes, then its high halves."""
+    """Unpack 4-bit codes: the low halves of each run of bytes, then its high halves."""
     runs = _bytes(blocks, field, -1, run)
     return np.stack([runs & 15, runs >> 4], axis=-2).reshape(*blocks.shape, -1).view(np.int8)
 
 
-def _crumbs(values: Blocks, bits: int) -> Blocks:
-    """Bytes cut into pieces, lowest first, along a new last axis."""
+def _bits(values: Blocks, bits: int) -> Blocks:
+    """Unpack bytes into fields of `bits` bits, lowest first, along a new last axis."""
     pieces: Blocks = values[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
     return pieces.view(np.int8)
 
 
 def _each(blocks: Blocks, field: str = "scale") -> Blocks:
-    """A field that a block has one of, as that of its only group."""
+    """A per-block field, with an axis added for the block's only group."""
     return blocks[field][..., None]
 
 
@@ -112,7 +112,7 @@ def _float(blocks: Blocks, field: str = "scale") -> Floats:
 
 
 def _five_bits(blocks: Blocks) -> Blocks:
-    fifth = _crumbs(_bytes(blocks, "fifth"), 1).reshape(*blocks.shape, 32)
+    fifth = _bits(_bytes(blocks, "fifth"), 1).reshape(*blocks.shape, 32)
     return np.asarray(_nibbles(blocks) | fifth << 4)
 
 
@@ -126,18 +126,18 @@ def _six_bit_scaled(blocks: Blocks, coding: str, codes: Blocks) -> Groups:
 
 
 def _unpack_q5_k(blocks: Blocks) -> Groups:
-    fifth = _crumbs(_bytes(blocks, "high"), 1).swapaxes(-1, -2).reshape(*blocks.shape, 256)
+    fifth = _bits(_bytes(blocks, "high"), 1).swapaxes(-1, -2).reshape(*blocks.shape, 256)
     return _six_bit_scaled(blocks, "int8", _nibbles(blocks, 32) | fifth << 4)
 
 
 def _unpack_q6_k(blocks: Blocks) -> Groups:
-    high = _crumbs(_bytes(blocks, "high", 2, 32), 2).swapaxes(-1, -2).reshape(*blocks.shape, 256)
+    high = _bits(_bytes(blocks, "high", 2, 32), 2).swapaxes(-1, -2).reshape(*blocks.shape, 256)
     codes = _nibbles(blocks, 64, "low") | high << 4
     return Groups("int8", codes - 32, _float(blocks) * blocks["factors"])
 
 
 def _unpack_iq4_xs(blocks: Blocks) -> Groups:
-    high = _crumbs(blocks["high"], 2).reshape(*blocks.shape, 8)
+    high = _bits(blocks["high"], 2).reshape(*blocks.shape, 8)
     factors = (_nibbles(blocks, 1, "low") | high << 4) - 32
     return Groups("int8", _NON_LINEAR[_nibbles(blocks)], _float(blocks) * factors)
 

@@ -50,7 +50,7 @@ class GgufCheckpoint:
 
     @cached_property
     def config(self) -> Settings:
-        """Read on first use, as a file that gives only a tokenizer need not have one."""
+        """The config, read on first use, as a file with only a tokenizer need not have one."""
         return translate_config(self.metadata, self._tensors)
 
     def generation_config(self) -> Settings:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from plancha.errors import ModelError, brief
-from plancha.weights.gguf_model import ROPE_TENSORS, Dialect, read_dialect
+from plancha.weights.gguf_model import ROPE_TENSORS, Quirks, read_quirks
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
@@ -79,31 +79,31 @@ _MAX_LAYERS = 4096
 
 def translate_config(metadata: Settings, tensors: dict[str, Tensor]) -> Settings:
     metadata.expect("general.type", "model")
-    dialect = read_dialect(metadata)
+    quirks = read_quirks(metadata)
     own = metadata.under(metadata.text("general.architecture") + ".")
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{metadata.origin} has no token embedding, so it is no language model")
     metadata.expect("prism.hadamard.version")  # the weights are rotated
-    _refuse_unread_keys(own, dialect)
+    _refuse_unread_keys(own, quirks)
 
     config = {ours: own.values[key] for key, ours in _CONFIG_KEYS.items() if key in own}
-    config |= dialect.config | _windows(own, dialect)
+    config |= quirks.config | _windows(own, quirks)
     config |= {
-        "model_type": dialect.model_type,
+        "model_type": quirks.model_type,
         "vocab_size": tensors["token_embd.weight"].rows,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_parameters": _rope(own, tensors, dialect),
+        "rope_parameters": _rope(own, tensors, quirks),
     }
     if "rope.scaling.original_context_length" in own:
         config["original_max_position_embeddings"] = None  # or Phi-3's default would prevail
-    if dialect.model_type == "gemma3_text":
+    if quirks.model_type == "gemma3_text":
         # The files leave this out. It is the size of a head in all but the largest model.
         is_largest = own.size("block_count") == _GEMMA3_27B_LAYERS
         config["query_pre_attn_scalar"] = _even_share(own) if is_largest else _head_dim(own)
     return Settings(metadata.origin, config)
 
 
-def _refuse_unread_keys(own: Settings, dialect: Dialect) -> None:
+def _refuse_unread_keys(own: Settings, quirks: Quirks) -> None:
     known = _CONFIG_KEYS.keys() | _ROPE_KEYS.keys() | _INTERPRETED_KEYS
     for key, value in own.values.items():
         if key in _NEUTRAL_VALUES:
@@ -113,11 +113,11 @@ def _refuse_unread_keys(own: Settings, dialect: Dialect) -> None:
                 f"{own.origin} sets {brief(key)} to {brief(value)}, which is not supported"
             )
     # These have a meaning here in only some architectures.
-    if dialect.model_type != "gemma3_text":
+    if quirks.model_type != "gemma3_text":
         own.expect("rope.freq_base_swa", own.values.get("rope.freq_base"))
-    if dialect.model_type != "smollm3" and not all(own.items("attention.rope_pattern", bool, [])):
+    if quirks.model_type != "smollm3" and not all(own.items("attention.rope_pattern", bool, [])):
         own.expect("attention.rope_pattern")
-    if dialect.pairs_adjacent:
+    if quirks.pairs_adjacent:
         own.expect("rope.dimension_count", _head_dim(own))
 
 
@@ -133,19 +133,19 @@ def _head_dim(own: Settings) -> int:
     return own.size("attention.key_length", _even_share(own))
 
 
-def _windows(own: Settings, dialect: Dialect) -> dict[str, Any]:
+def _windows(own: Settings, quirks: Quirks) -> dict[str, Any]:
     if not (window := own.values.get("attention.sliding_window")):
         return {"sliding_window": None}
     # A Mistral has the architecture llama, and its window in every layer.
     match own.values.get(
-        "attention.sliding_window_pattern", 0 if dialect.model_type == "llama" else None
+        "attention.sliding_window_pattern", 0 if quirks.model_type == "llama" else None
     ):
         case list(slides):
             pass
         case int(period):  # the last layer of each period has none
             layers = range(1, min(own.size("block_count"), _MAX_LAYERS) + 1)
             slides = [not period or layer % period for layer in layers]
-        case None if dialect.model_type in ("gemma3_text", "gpt_oss", "phi3"):
+        case None if quirks.model_type in ("gemma3_text", "gpt_oss", "phi3"):
             return {"sliding_window": window}
         case None if own.size("attention.sliding_window") >= own.size("context_length"):
             return {"sliding_window": None}
@@ -157,12 +157,12 @@ def _windows(own: Settings, dialect: Dialect) -> dict[str, Any]:
     return {"sliding_window": window, "layer_types": kinds}
 
 
-def _rope(own: Settings, tensors: dict[str, Tensor], dialect: Dialect) -> dict[str, Any]:
+def _rope(own: Settings, tensors: dict[str, Tensor], quirks: Quirks) -> dict[str, Any]:
     rope = {ours: own.values[key] for key, ours in _ROPE_KEYS.items() if key in own}
     for name, ours in ROPE_TENSORS.items():
         if name in tensors and tensors[name].nbytes:
             rope[ours] = tensors[name].values().tolist()
-    if dialect.model_type == "gpt_oss":
+    if quirks.model_type == "gpt_oss":
         rope.setdefault("truncate", False)  # its first files had no key for this
 
     kind = own.text("rope.scaling.type", "linear")
@@ -179,7 +179,7 @@ def _rope(own: Settings, tensors: dict[str, Tensor], dialect: Dialect) -> dict[s
 
 
 def _yarn_magnitude(own: Settings, factor: object) -> float | None:
-    """None for the usual one.
+    """YaRN's attention factor, or None for the default.
 
     The converter writes one key for both `attention_factor`, which replaces the usual magnitude,
     and `attn_factor`, which transformers and llama.cpp ignore. DeepSeek sets the second to the

@@ -67,7 +67,7 @@ def read_gguf(path: Path) -> tuple[Settings, dict[str, Tensor]]:
 
 
 def read_gguf_model(path: Path) -> tuple[Settings, dict[str, Tensor]]:
-    """All the parts of a model, given any one, with every tensor in a format that has a kernel."""
+    """A model's metadata and tensors, given any of its parts, in formats that have kernels."""
     first, *rest = map(path.with_name, split_names(path.name))
     for part in (first, *rest):
         if not part.is_file():

@@ -42,7 +42,7 @@ _TENSOR_NAMES = {
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Quirks:
     """How one architecture's GGUF files differ from the usual, and from its safetensors."""
 
     model_type: str
@@ -52,20 +52,20 @@ class Dialect:
     pairs_adjacent: bool = False  # in the rows of the query and key projections
 
 
-_DIALECTS = {
-    "llama": Dialect("llama", pairs_adjacent=True),
-    "smollm3": Dialect("smollm3", pairs_adjacent=True),
-    "qwen2": Dialect("qwen2"),
-    "qwen3": Dialect("qwen3"),
-    "qwen3moe": Dialect("qwen3_moe", {"norm_topk_prob": True}),
-    "gpt-oss": Dialect("gpt_oss", {"gate_and_up_alternate": False}, {"ffn_gate_inp": "mlp.router"}),
-    "phi3": Dialect("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3": Dialect(
+_QUIRKS = {
+    "llama": Quirks("llama", pairs_adjacent=True),
+    "smollm3": Quirks("smollm3", pairs_adjacent=True),
+    "qwen2": Quirks("qwen2"),
+    "qwen3": Quirks("qwen3"),
+    "qwen3moe": Quirks("qwen3_moe", {"norm_topk_prob": True}),
+    "gpt-oss": Quirks("gpt_oss", {"gate_and_up_alternate": False}, {"ffn_gate_inp": "mlp.router"}),
+    "phi3": Quirks("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
+    "gemma3": Quirks(
         "gemma3_text",
         {"norm_weights_include_one": True},
         {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"},
     ),
-    "gpt2": Dialect(
+    "gpt2": Quirks(
         "gpt2",
         {"matrices_are_by_output": True},
         {
@@ -84,21 +84,21 @@ _DIALECTS = {
 }
 
 
-def read_dialect(metadata: Settings) -> Dialect:
+def read_quirks(metadata: Settings) -> Quirks:
     architecture = metadata.text("general.architecture")
-    if architecture not in _DIALECTS:
+    if architecture not in _QUIRKS:
         raise ModelError(
             f"{metadata.origin} has the unsupported architecture {brief(architecture)}; "
             f"supported: {', '.join(sorted(_DIALECTS))}"
         )
-    return _DIALECTS[architecture]
+    return _QUIRKS[architecture]
 
 
 def translate_tensors(
     metadata: Settings, config: Settings, tensors: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    dialect = read_dialect(metadata)
-    names = _TENSOR_NAMES | dialect.names
+    quirks = read_quirks(metadata)
+    names = _TENSOR_NAMES | quirks.names
     queries = config.size("num_attention_heads")
     keys = config.size("num_key_value_heads", queries)
     # The heads that RoPE turns, and those that follow them unturned.
@@ -117,7 +117,7 @@ def translate_tensors(
             raise ModelError(
                 f"{metadata.origin} has the tensor {brief(stored)}, whose place another has taken"
             )
-        if dialect.pairs_adjacent and role in heads:
+        if quirks.pairs_adjacent and role in heads:
             tensor = _separate_pairs(tensor, *heads[role])
         translated[name] = replace(tensor, name=name)
     return translated

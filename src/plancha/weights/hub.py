@@ -90,7 +90,7 @@ class HubFolder:
 
     @cached_property
     def _listing(self) -> list[str] | None:
-        """None if the Hub will not give it now, and it is not cached, as older clients left it."""
+        """The repository's files, or None if neither the cache nor the Hub can list them."""
         commit, cached = self._commit, self._snapshot_files()
         if listing := self._cached_listing():
             return listing
@@ -124,7 +124,7 @@ class HubFolder:
         return [file.path for file in tree]
 
     def _seems_absent(self, filename: str) -> bool:
-        """With no listing, a file is done without only if it is rare, or another stands for it."""
+        """Whether, with no listing, a file can be skipped: it is rare, or another replaces it."""
         cached = self.cached_files()
         if filename == "model.safetensors":
             return "model.safetensors.index.json" in cached
@@ -152,7 +152,7 @@ class HubFolder:
         return [path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)]
 
     def _check_reachable(self) -> None:
-        """A listing has no timeout, so a Hub that has hung is found by a call that has one."""
+        """Find a hung Hub with a call that has a timeout, since a listing has none."""
         url = hub.hf_hub_url(self._repository, "config.json", revision=self._commit)
         try:
             hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -177,7 +177,7 @@ class HubFolder:
 
     @contextmanager
     def _asking(self, subject: str, other_cause: str = "") -> Iterator[threading.Timer]:
-        """Say so if the Hub is slow to give something, and why if it does not."""
+        """Around a call to the Hub: warn if it is slow, and explain why if it fails."""
         message = f"{self._repository}: waiting for the Hub to give {subject}{other_cause}"
         notice = threading.Timer(PATIENCE_SECONDS, logger.warning, ["%s", message])
         notice.start()

@@ -20,7 +20,7 @@ class HubAddress:
 
     @classmethod
     def parse(cls, text: str, revision: str | None = None) -> "HubAddress":
-        """From an id or a link, either of which may end in `:TAG`."""
+        """Parse an id or a link, either of which may end in `:TAG`."""
         if is_link(text):
             return cls._of_link(text, revision)
         repository, _, tag = text.partition(":")

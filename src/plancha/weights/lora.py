@@ -24,7 +24,7 @@ _UNSUPPORTED = re.compile(
 
 @dataclass(frozen=True)
 class Update:
-    """It adds scale * up @ down to a layer's matrix."""
+    """One layer's low-rank update, which adds scale * up @ down to its matrix."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]

@@ -131,7 +131,7 @@ class _Layer:
 
 
 def _fields(words: Blocks, bits: int) -> Blocks:
-    """Words cut into unsigned fields along their last axis, lowest first."""
+    """Unpack words into unsigned bit fields along their last axis, lowest first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(words), -1)
 
@@ -141,7 +141,7 @@ def _whole(tensor: Tensor) -> Blocks:
 
 
 def _in_blocks(values: Blocks, size: int) -> Blocks:
-    """[rows, blocks, size], with zeros after the end of each row."""
+    """The values as [rows, blocks, size], each row padded with zeros."""
     return np.pad(values, ((0, 0), (0, -values.shape[1] % size))).reshape(len(values), -1, size)
 
 
@@ -177,7 +177,7 @@ def _integers(
     codes: Callable[[], Blocks],
     zeros: Callable[[], Blocks] | None,
 ) -> Tensor:
-    """Codes and zero points are unsigned. Without zero points, the middle code stands for 0."""
+    """A matrix of unsigned codes and zero points. With no zero points, the middle code is 0."""
     tile = layer.tile(scales.shape, *shape)
     format = AFFINE[bits, _block_columns(layer, tile, shape[1], 128, 32)]
     size, middle = format.block_columns, 1 << bits - 1

@@ -53,7 +53,7 @@ def recode(tensor: Tensor, format: Format) -> Tensor:
 
 
 def _in_units(groups: Floats, scales: Blocks) -> Floats:
-    """The weights in units of their scales, as those were stored."""
+    """The weights divided by their scales, as those were stored."""
     stored = scales.astype(np.float32)
     inverses = np.divide(1, stored, out=np.zeros_like(stored), where=np.abs(stored) > 1e-30)
     return np.asarray(groups * inverses[..., None])

@@ -77,7 +77,7 @@ class Settings:
         return Settings(self.origin, {key.removeprefix(prefix): self.values[key] for key in keys})
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
-        """Defaults fill in keys that are absent, but not those that are set to null."""
+        """A copy with defaults for keys that are absent, but not for those set to null."""
         return Settings(self.origin, {**defaults, **self._given})
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Settings":
@@ -109,7 +109,7 @@ def parse_settings(origin: str, content: bytes) -> Settings:
 
 
 def _plain_number(text: str) -> float:
-    """Some tools write every number with a point, so 64.0 is a whole number."""
+    """Parse a number, with 64.0 as a whole one, since some tools write every number so."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 1 << 53 else number
 

@@ -48,7 +48,7 @@ class Tensor:
         return np.ascontiguousarray(self.decode(0, self.rows)).reshape(self.shape)
 
     def equals(self, other: "Tensor") -> bool:
-        """Whether the values are the same. It reads piece by piece, up to a difference."""
+        """Whether the values are the same. It reads in pieces, and stops at a difference."""
         is_reordered = self.column_order is not None or other.column_order is not None
         if is_reordered or self.shape != other.shape:
             return False

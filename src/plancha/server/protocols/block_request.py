@@ -11,7 +11,7 @@ from plancha.server.service import Service
 
 
 class BlockBody(PromptBody, SamplingFields):
-    """vLLM's extensions, which mean here what they do in chat."""
+    """The shared fields: vLLM's extensions, which mean here what they do in chat."""
 
     refused: ClassVar[tuple[str, ...]] = ()  # unless they ask for nothing
 
@@ -43,7 +43,7 @@ def count_prompt(service: Service, chat: ChatBody, *, must_fit: bool = False) ->
 
 
 def measure_prompt(service: Service, chat: ChatBody, messages: list[Json]) -> int:
-    """The count with other messages, which is only an estimate if they are far too long."""
+    """The prompt's tokens with these messages. It is an estimate if they are far too long."""
     try:
         return count_prompt(service, chat.model_copy(update={"messages": messages}), must_fit=True)
     except PromptTooLongError as error:

@@ -9,7 +9,7 @@ from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
 from plancha.server.protocols.openai_reply import OpenAiReply
 from plancha.server.protocols.prompts import chat_prompt, prepare_chat
-from plancha.server.protocols.reply import bounded
+from plancha.server.protocols.reply import clamped
 from plancha.server.protocols.reply_size import check_echo
 from plancha.server.protocols.schemas import ChatBody
 from plancha.server.service import Service
@@ -76,7 +76,7 @@ class ChatReply(OpenAiReply):
         return self._opening
 
     def _message(self, deltas: Sequence[Delta]) -> Json:
-        """Only the fields that these deltas add to."""
+        """A message with only the fields that these deltas add to."""
         choice = deltas[0].choice
         texts: dict[str, list[str]] = {}
         calls: list[tuple[Json, list[str]]] = []
@@ -124,4 +124,4 @@ class ChatReply(OpenAiReply):
         return self._entry(token, scores[token]) | {"top_logprobs": top}
 
     def _entry(self, token: int, score: Logprob) -> Json:
-        return {"token": self.spell(token), "logprob": bounded(score), "bytes": self._bytes(token)}
+        return {"token": self.spell(token), "logprob": clamped(score), "bytes": self._bytes(token)}

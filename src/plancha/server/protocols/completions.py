@@ -8,7 +8,7 @@ from plancha.errors import RequestError
 from plancha.server.errors import Json
 from plancha.server.protocols.openai_reply import OpenAiReply
 from plancha.server.protocols.prompts import list_prompts, prepare_all
-from plancha.server.protocols.reply import bounded
+from plancha.server.protocols.reply import clamped
 from plancha.server.protocols.reply_size import check_echo
 from plancha.server.protocols.schemas import CompletionBody
 from plancha.server.protocols.truncation import Prompt
@@ -24,7 +24,7 @@ Scored = tuple[int, int, Logprobs | None]
 
 @dataclass
 class _Opening:
-    """What each of a prompt's choices begins with. The last two wait for the prompt's scores."""
+    """What all of a prompt's choices begin with. The last two fields wait for its logprobs."""
 
     echo: str
     shown: slice
@@ -100,14 +100,14 @@ class CompletionReply(OpenAiReply):
         return {
             "tokens": [self.spell(token) for token, _, _ in rows],
             "text_offset": [offset for _, offset, _ in rows],
-            "token_logprobs": [scores and bounded(scores[token]) for token, _, scores in rows],
+            "token_logprobs": [scores and clamped(scores[token]) for token, _, scores in rows],
             "top_logprobs": [
                 scores and self._likeliest(token, scores) for token, _, scores in rows
             ],
         }
 
     def _likeliest(self, token: int, scores: Logprobs) -> dict[str, float]:
-        """Tokens that are spelled alike, such as parts of characters, share the best logprob."""
+        """`top_logprobs`. Tokens spelled alike, such as parts of characters, share the best."""
         named = self.body.logprob_token_ids or ()
         top: dict[str, float] = {}
         checkpoint()
@@ -118,7 +118,7 @@ class CompletionReply(OpenAiReply):
                 or score.rank <= self._logprobs
                 or other in named
             ):
-                spelling, logprob = self.spell(other), bounded(score)
+                spelling, logprob = self.spell(other), clamped(score)
                 top[spelling] = max(logprob, top.get(spelling, logprob))
         return top
 

@@ -41,7 +41,7 @@ class EmbeddingBody(PromptBody):
     )
 
     def conversations(self) -> list[Conversation]:
-        """Messages may be given as the input too. There are none if that is text or token ids."""
+        """The conversations in `messages` or in `input`. Text and token ids have none."""
         match self.input if self.messages is None else self.messages:
             case [[dict(), *_], *_] as batch:
                 given = list_prompts(batch, "messages")

@@ -75,7 +75,7 @@ class GrpcReply:
 
 
 def _fields(params: Any) -> Json:
-    """Only those that are set. Most have no presence flag, so their zero means the default."""
+    """The sampling fields that are set. Most have no presence flag, so zero means the default."""
     fields = {field.name: value for field, value in params.ListFields()}
     for name in fields.keys() & {"stop", "stop_token_ids"}:
         fields[name] = list(fields[name])

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from plancha.cooperation import checkpoint
 from plancha.server.errors import Json
-from plancha.server.protocols.reply import Reply, bounded
+from plancha.server.protocols.reply import Reply, clamped
 from plancha.server.protocols.reply_size import check_output_logprobs, check_prompt_logprobs, within
 from plancha.server.protocols.schemas import GenerationBody, StreamOptions
 from plancha.server.service import Service
@@ -62,12 +62,12 @@ class OpenAiReply(Reply):
         """The response's `choices`, and whatever else depends on the protocol."""
 
     def opening_fields(self, choice: Choice) -> Json | None:
-        """The same for a chunk that comes before a choice's first token, if there is one."""
+        """The fields of the chunk that comes before a choice's first token, if there is one."""
         return None
 
     @abstractmethod
     def chunk_choice(self, deltas: list[Delta], *, is_first: bool) -> Json:
-        """What a chunk says of some deltas of one choice."""
+        """A chunk's entry in `choices`, for some deltas of one choice."""
 
     def deltas(self) -> AsyncGenerator[Delta, None]:
         return super().deltas() if self.is_streamed else within(self._room, super().deltas())
@@ -154,10 +154,10 @@ class OpenAiReply(Reply):
 
 
 def _position(scores: Logprobs, count: int) -> dict[int, Json]:
-    """A prompt's own token, and the likeliest in its place."""
+    """One position of `prompt_logprobs`: the prompt's own token, and the likeliest there."""
     checkpoint()
     return {
-        token: {"logprob": bounded(each), "rank": each.rank, "decoded_token": each.decoded_token}
+        token: {"logprob": clamped(each), "rank": each.rank, "decoded_token": each.decoded_token}
         for at, (token, each) in enumerate(scores.items())
         if at == 0 or count == -1 or each.rank <= count
     }

@@ -119,7 +119,7 @@ def chat_prompt(service: Service, body: ChatBody) -> tuple[ChatTemplate, str]:
 def prepare_chat(
     service: Service, body: ChatBody, offered: Sequence[dict[str, Any]] | None = None
 ) -> list[Choice]:
-    """`offered` are the tools that may be called, if they are not those that the template lists."""
+    """A chat's choices. `offered` are the callable tools, if not those that the template lists."""
     engine = service.generator.engine
     logprob_count("top_logprobs", body.top_logprobs, engine.vocab_size, engine.max_logprobs)
     if body.top_logprobs and not body.logprobs:

@@ -1,4 +1,4 @@
-"""What a protocol must say: how deltas become one response, or a stream of events."""
+"""The base of every API's reply: how deltas become one response, or a stream of events."""
 
 import json
 import uuid
@@ -50,7 +50,7 @@ class Reply(ABC):
         return openai_error(error)[1]
 
     def handshake(self) -> Json | None:
-        """For the decode server. Pages are found by their tokens, so it needs only an address."""
+        """`kv_transfer_params` for a decode server: just an address, as tokens find the pages."""
         tier = self.service.generator.engine.tier
         if not (self.choices[0].request.is_handed_on and tier and tier.address):
             return None
@@ -92,7 +92,7 @@ class Block:
 
 
 class BlockReply(Reply):
-    """For APIs that give one choice as a list of blocks. Whole replies are built as streams are."""
+    """A reply of one choice as a list of blocks. A whole one is built as a stream is."""
 
     names_events = True
     body: ChatBody
@@ -157,5 +157,5 @@ class BlockReply(Reply):
     def end(self) -> Iterable[Json]: ...
 
 
-def bounded(score: Logprob) -> float:
+def clamped(score: Logprob) -> float:
     return max(score.logprob, LOWEST_LOGPROB)

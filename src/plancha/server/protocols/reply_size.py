@@ -17,7 +17,7 @@ _OWN = 2
 
 
 def check_echo(size: int) -> None:
-    """The bytes of the prompt's text, as often as the reply would have them."""
+    """Refuse too large an echo. `size` is the prompt's bytes, times how often it is echoed."""
     if size > MAX_ECHO_BYTES:
         raise RequestError(
             f"the reply would repeat {size} bytes of prompt, and the limit is {MAX_ECHO_BYTES}",
@@ -26,7 +26,7 @@ def check_echo(size: int) -> None:
 
 
 def check_prompt_logprobs(service: Service, choices: Sequence[Choice]) -> int:
-    """Returns how many logprobs the reply has room for, beside those of each choice's prompt."""
+    """Refuse too many prompt logprobs, and return how many more the reply has room for."""
     count = sum(
         each.request.prompt_length * (each.params.prompt_logprobs + _OWN)
         for each in choices
@@ -67,7 +67,7 @@ def _per_token(params: SamplingParams) -> int:
 
 
 def _limit(service: Service) -> int:
-    """Whoever raises --max-logprobs wants larger replies."""
+    """The most logprobs in one reply. It grows with --max-logprobs."""
     usual = EngineOptions.max_logprobs
     return MAX_REPLY_LOGPROBS * max(usual, service.generator.engine.max_logprobs) // usual
 

@@ -61,7 +61,7 @@ class StreamOptions(BaseModel):
 
 
 class KvTransfer(BaseModel):
-    """A proxy's part in splitting prefill from decode."""
+    """`kv_transfer_params`, which a proxy sends to split prefill from decode."""
 
     do_remote_decode: bool | None = None
     remote_host: str | None = Field(default=None, max_length=256)
@@ -81,7 +81,7 @@ class PromptBody(Body):
 
 
 class SamplingFields(BaseModel):
-    """Left out, these take the model's defaults and then those of SamplingParams."""
+    """Sampling parameters. One left out takes the model's default, or else SamplingParams'."""
 
     n: int | None = None
     temperature: float | None = None

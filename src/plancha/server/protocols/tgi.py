@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from plancha.engine.params import MAX_STOP_STRINGS
 from plancha.server.errors import Json, tgi_error
 from plancha.server.protocols.prompts import prepare
-from plancha.server.protocols.reply import Reply, bounded
+from plancha.server.protocols.reply import Reply, clamped
 from plancha.server.protocols.reply_size import check_prompt_logprobs, within
 from plancha.server.protocols.schemas import Body, CompletionBody
 from plancha.server.service import Service
@@ -96,7 +96,7 @@ class GenerateReply(Reply):
             sample = [delta for delta in deltas if delta.token is not None]
             result["details"] = self._details() | {
                 "prefill": self._prefill(),
-                "tokens": list(map(self._drawn, sample)),
+                "tokens": list(map(self._sampled, sample)),
             }
             if self._given.top_n_tokens:
                 result["details"]["top_tokens"] = list(map(self._top, sample))
@@ -107,7 +107,7 @@ class GenerateReply(Reply):
         has_details = delta.finish_reason and self._given.details
         event = {
             "index": len(self._deltas),
-            "token": self._drawn(delta),
+            "token": self._sampled(delta),
             "generated_text": self._text() if delta.finish_reason else None,
             "details": self._details() if has_details else None,
         }
@@ -134,7 +134,7 @@ class GenerateReply(Reply):
         scored = zip(choice.prompt_token_ids, choice.prompt_logprobs() or (), strict=False)
         return [self._token(token, scores[token] if scores else None) for token, scores in scored]
 
-    def _drawn(self, delta: Delta) -> Json | None:
+    def _sampled(self, delta: Delta) -> Json | None:
         if delta.token is None or not delta.logprobs:
             return None
         token = self._token(delta.token, delta.logprobs[delta.token])
@@ -150,7 +150,7 @@ class GenerateReply(Reply):
         return {
             "id": token,
             "text": tokenizer.token_text(token),
-            "logprob": score and bounded(score),
+            "logprob": score and clamped(score),
             "special": token in tokenizer.special_ids,
         }
 

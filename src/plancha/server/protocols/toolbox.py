@@ -15,7 +15,7 @@ STRINGS = {"type": "array", "items": STRING}
 
 
 class Toolbox:
-    """A deferred tool is shown where it is loaded, so that the prompt's start stays cached."""
+    """A request's tools. A deferred one is shown where it is loaded, so the prefix stays cached."""
 
     def __init__(self) -> None:
         self.offered: dict[str, Json] = {}  # those that may be called
@@ -25,7 +25,7 @@ class Toolbox:
 
     @property
     def listed(self) -> list[Json]:
-        """Those for the template's own list."""
+        """The tools for the template's `tools` variable."""
         return list(self._listed.values())
 
     def define(self, name: str, function: Json) -> None:
@@ -70,7 +70,7 @@ def as_text(value: object) -> str:
 
 @cache
 def warn_once(message: str) -> None:
-    """Agents repeat themselves in each request. The message must hold no text of a client's."""
+    """Log a message once, as agents repeat themselves. It must hold no text of a client's."""
     logger.warning("%s (This is logged only once.)", message)
 
 

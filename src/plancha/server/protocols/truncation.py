@@ -31,7 +31,7 @@ def encode_all(
     copies: int = 1,
     side: str = "left",
 ) -> Iterator[Prompt]:
-    """`output` is the room to leave, and `side` where to cut unless the body says."""
+    """Tokenize and truncate prompts. `output` is the room to leave, and `side` the default side."""
     generator, most, total = service.generator, service.options.max_input_tokens, 0
     if (kept := body.truncate_prompt_tokens) == -1:
         room = generator.engine.max_model_len - output
@@ -62,7 +62,7 @@ def encode_all(
 
 
 def _cut_text(generator: Generator, text: str, kept: int, side: str, *, adds: bool) -> Prompt:
-    """What is far beyond the tokens that are kept is never tokenized."""
+    """Truncate a text without tokenizing what lies far beyond the tokens that are kept."""
     reach = min(max(kept, _LEAST_TRIMMED_TOKENS), generator.engine.max_model_len)
     size = reach * MAX_CHARACTERS_PER_TOKEN
     trimmed = text[-size:] if side == "left" else text[:size]
@@ -73,7 +73,7 @@ def _cut_text(generator: Generator, text: str, kept: int, side: str, *, adds: bo
 
 
 def _cut(tokens: list[int], kept: int, side: str, before: int = 0, after: int = 0) -> Prompt:
-    """The tokens that were added before and after the text stay, if there is room for them all."""
+    """Truncate tokens, keeping those added around the text, such as BOS, if they all fit."""
     if before + after > (kept := min(kept, len(tokens))):
         before = after = 0
     head = before if side == "left" else kept - after

@@ -19,7 +19,7 @@ def vector_bytes(vector: Floats, dtype: Dtype, endianness: Endianness) -> bytes:
 
 
 def _rounded(vector: Floats, dtype: Dtype) -> NDArray[Any]:
-    """The codes of the nearest numbers. A tie goes to the even one."""
+    """The codes of the nearest numbers in a format, with ties to even."""
     levels, sizes = _levels(dtype), np.abs(vector)
     if sizes.max() > levels[-1]:
         raise RequestError(

@@ -55,7 +55,7 @@ class MessagesBody(CountBody):
 
 
 class Translation:
-    """`chat` is `unedited` after the body's `context_management`, which `edits` reports on."""
+    """The body as a chat: `unedited`, then `chat` after `context_management`, with its `edits`."""
 
     def __init__(self, service: Service, body: CountBody) -> None:
         if body.mcp_servers:
@@ -85,7 +85,7 @@ def count_tokens(service: Service, body: CountBody) -> Json:
 
 
 def fit_output(service: Service, chat: ChatBody) -> ChatBody:
-    """Agents ask for as much as Anthropic's models can write, whatever the context here."""
+    """Lower `max_tokens` to fit the context, as agents ask for what Anthropic's models allow."""
     assert chat.max_tokens is not None
     left, budget = service.generator.engine.max_model_len, chat.thinking_token_budget
     if budget:  # otherwise it is enough that the engine stops at the end of the context

@@ -29,7 +29,7 @@ class Turn(BaseModel):
 
 
 def read_turns(turns: list[Turn], box: Toolbox) -> list[Json]:
-    """The tools that the turns load and remove are changed in `box`."""
+    """The turns as chat messages. Tools that they load or remove are changed in `box`."""
     last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
     messages: list[Json] = []
     for at, turn in enumerate(turns):
@@ -43,7 +43,7 @@ def read_turns(turns: list[Turn], box: Toolbox) -> list[Json]:
 
 
 def _messages(turn: Turn, box: Toolbox) -> Iterator[Json]:
-    """Results become messages of their own. A hosted tool's are inside the assistant's turn."""
+    """One turn's messages. Each result gets its own, except that of a hosted tool."""
     texts: list[str] = []
     thoughts: list[str] = []
     calls: list[Json] = []

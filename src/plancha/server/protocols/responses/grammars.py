@@ -1,4 +1,4 @@
-"""A custom tool's grammar as a pattern, which is all that a JSON string can be held to."""
+"""A custom tool's grammar as a regular expression, the only way to constrain a JSON string."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _COMMON = {
 
 
 def as_pattern(syntax: str, definition: str) -> str | None:
-    """None for a grammar that is too large, or for Lark that recurses or has `%ignore`."""
+    """The pattern, or None if it is too large, or the Lark recurses or has `%ignore`."""
     if len(definition) > MAX_PATTERN_CHARACTERS:
         return None
     try:

@@ -25,7 +25,7 @@ _HOSTED_AT = {
 
 
 class History:
-    """The API lists a turn's reasoning, text and calls apart, and templates want them together."""
+    """Joins items into messages. The API lists a turn's reasoning, text and calls apart."""
 
     def __init__(self, items: list[Json], tools: Tools) -> None:
         self.messages: list[Json] = []

@@ -65,7 +65,7 @@ class ResponsesBody(BlockBody):
 
 
 class Translation:
-    """`inputs` are all the items that come before the output, with those that were stored."""
+    """The body as a chat. `inputs` are all the items before the output, stored ones included."""
 
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         if "message.output_text.logprobs" in (body.include or ()):

@@ -45,7 +45,7 @@ _BUILT_IN = {
 
 
 class Tool(NamedTuple):
-    """As the client knows it."""
+    """A tool's kind and name, as the client knows them."""
 
     kind: str
     name: str
@@ -71,7 +71,7 @@ class Tools:
         return [self.box.load(*each[:2]) for tool in tools for each in self._read(tool)]
 
     def add(self, tools: list[object]) -> None:
-        """The same, but in the template's own list, as a client may give all of its tools so."""
+        """Like `load`, but into the template's own list, as a client may give all its tools so."""
         for name, definition, is_deferred in (each for tool in tools for each in self._read(tool)):
             if not (is_deferred and self._can_search):
                 self.box.load(name, definition)
@@ -82,7 +82,7 @@ class Tools:
         return self._functions.get(key) or "__".join(filter(None, key))
 
     def offered(self, *, with_patterns: bool) -> list[Json]:
-        """The patterns are only for the grammar. The model reads the client's own words."""
+        """The callable functions. Only the grammar gets patterns; the model reads descriptions."""
         offered = self.box.offered.copy()
         for name in offered.keys() & self.patterns.keys() if with_patterns else ():
             held = function("", {"input": STRING | {"pattern": self.patterns[name]}})
@@ -177,7 +177,7 @@ class Tools:
         return name
 
     def _custom(self, name: str, tool: Json) -> Json:
-        """Models have no notation for a call with free text, so the text is the one argument."""
+        """A custom tool as a function of one string, as models have no notation for free text."""
         match tool.get("format"):
             case None | {"type": "text"}:
                 rule = ""

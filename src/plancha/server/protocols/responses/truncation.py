@@ -67,7 +67,7 @@ def _starts(messages: list[Json]) -> list[int]:
 
 
 def _from(messages: list[Json], start: int) -> list[Json]:
-    """All instructions stay, and so does the user's message that began the turn."""
+    """The messages from `start` on, with all instructions and the user's that began the turn."""
     asked = max((at for at in range(start + 1) if messages[at]["role"] == "user"), default=start)
     return [
         message
