@@ -89,7 +89,7 @@ def read_quirks(metadata: Settings) -> Quirks:
     if architecture not in _QUIRKS:
         raise ModelError(
             f"{metadata.origin} has the unsupported architecture {brief(architecture)}; "
-            f"supported: {', '.join(sorted(_DIALECTS))}"
+            f"supported: {', '.join(sorted(_QUIRKS))}"
         )
     return _QUIRKS[architecture]
 
@@ -111,7 +111,7 @@ def translate_tensors(
         layer, role, suffix = match.groups() if match else (None, "", "")
         name = stored
         if role in names:
-            prefix = f"{dialect.layers}.{layer}." if layer else ""
+            prefix = f"{quirks.layers}.{layer}." if layer else ""
             name = prefix + names[role] + ("" if role == "attn_sinks" else suffix)
         if name in translated:
             raise ModelError(

@@ -43,7 +43,7 @@ def read_turns(turns: list[Turn], box: Toolbox) -> list[Json]:
 
 
 def _messages(turn: Turn, box: Toolbox) -> Iterator[Json]:
-    """One turn's messages. Each result gets its own, except that of a hosted tool."""
+    """One turn's messages. Each tool result, hosted or not, gets one of its own."""
     texts: list[str] = []
     thoughts: list[str] = []
     calls: list[Json] = []
