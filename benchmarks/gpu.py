@@ -23,19 +23,24 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(CHECKOUT / "src"), str(CHECKOUT)]
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import torch
 import transformers
 
 from plancha import SamplingParams, machine
+from plancha.backends.loading import Neighbours
+from plancha.backends.torch import fitting
 from plancha.backends.torch.place import choose_place, usable_devices
-from plancha.engine.loader import start_engine
-from plancha.engine.options import EngineOptions
-from plancha.engine.torch_loader import release_memory
+from plancha.config import Config
 from plancha.files import write_atomically
+from plancha.runtime import release_memory, workload_of
 from plancha.weights.settings import Settings
 from tests.support import engine_checks
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.conformance import CASES, SERVING_CASES
+from tests.support.loading import engine_on
 from tests.support.logits import open_model
 from tests.support.models import TINY, random_tokens, write_model
 from tests.support.shapes import SHAPES, Borrowed, transformers_model
@@ -144,7 +149,7 @@ def bandwidth(device):
 def start(device, model, format_name=None):
     config, context = model.config, PROMPT_TOKENS + NEW_TOKENS
     token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    options = EngineOptions(
+    options = Config.of(
         backend="torch",
         device=device,
         dtype="bfloat16",
@@ -153,7 +158,12 @@ def start(device, model, format_name=None):
         kv_cache_memory_bytes=(STREAMS + 1) * context * token_bytes,
         enable_prefix_caching=False,
     )
-    return start_engine(Borrowed(model, format_name).build(), set(), options)
+    network = Borrowed(model, format_name).build()
+    borrowed = SimpleNamespace(network=network, checkpoint=SimpleNamespace(config=Settings("", {})))
+    loaded = fitting.load(borrowed, workload_of(options), Neighbours())
+    scheduler = replace(options.scheduler, max_num_batched_tokens=loaded.step_tokens)
+    options = replace(options, scheduler=scheduler)
+    return engine_on(loaded.backend, options, network.vocab_size, loaded.context)
 
 
 def prompts(streams):

@@ -11,20 +11,20 @@ from itertools import pairwise
 import click
 from compare import server
 
+from plancha.config import Config
 from plancha.engine.engine import Engine
-from plancha.engine.options import EngineOptions
 from plancha.engine.params import SamplingParams
 from plancha.engine.scheduler import Scheduler, Sequence
 from plancha.kv.eviction import Eviction
 from plancha.kv.pool import PagePool
-from plancha.text.generator import Generator
+from plancha.runtime import Runtime
 from plancha.tuning.kv_trials import replay
 
 _PAGE_TOKENS = 32
 
 
 def load(model: str, **options: object) -> Engine:
-    return Generator.load(model, EngineOptions(schedule="default", **options)).engine
+    return Runtime().load(model, Config.of(schedule="default", **options)).engine
 
 
 def noise(length: int, seed: object) -> list[int]:

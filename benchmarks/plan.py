@@ -8,8 +8,8 @@ from compare import endpoint
 
 from plancha.bench.load import run_load, summarise
 from plancha.bench.workloads import Workload
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
+from plancha.config import Config
+from plancha.runtime import Runtime
 from plancha.tuning.planning.costs import StepModel
 from plancha.tuning.planning.simulation import Job, Replica, poisson, simulate
 
@@ -24,7 +24,7 @@ WORKLOADS = {
 @click.command(help=__doc__)
 @click.argument("model")
 def main(model: str) -> None:
-    engine = Generator.load(model, EngineOptions(schedule="default")).engine
+    engine = Runtime().load(model, Config.of(schedule="default")).engine
     with endpoint(
         sys.executable, "-m", "plancha", "serve", model, "--schedule", "default"
     ) as server:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from plancha.cli.model_options import json_object
-from plancha.engine.options import EngineOptions
+from plancha.config import Config
 from plancha.engine.params import SamplingParams
+from plancha.flags import json_object
+from plancha.runtime import Runtime
 from plancha.text.generator import Generator
 
 _LICENCE = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
@@ -61,8 +62,8 @@ def main(
     forgetful = (
         {"suffix_decoding_max_cached_requests": 0} if config.get("method") == "suffix" else {}
     )
-    generator = Generator.load(
-        model, EngineOptions(backend="cpu", speculative_config=config | forgetful)
+    generator = Runtime().load(
+        model, Config.of(backend="cpu", speculative_config=config | forgetful)
     )
     engine, speculator = generator.engine, generator.engine.speculator
     for name in names:

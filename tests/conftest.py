@@ -3,10 +3,9 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from plancha.tuning.kv_compare import calibrate
 from tests.support import environment  # noqa: F401
+from tests.support.loading import load_generator
 from tests.support.models import SMALL, download, random_tokens, write_model
 
 settings.register_profile(
@@ -51,7 +50,7 @@ def deep_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def deep_calibration(deep_model, tmp_path_factory):
-    engine = Generator.load(str(deep_model), EngineOptions(kv_statistics=True)).engine
+    engine = load_generator(deep_model, kv_statistics=True).engine
     path = tmp_path_factory.mktemp("calibration") / "file"
     path.write_bytes(calibrate(engine, random_tokens(512), 512).to_bytes())
     return path

@@ -4,17 +4,18 @@ import itertools
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from plancha import runtime
+from plancha.config import Config
 from plancha.engine.adapters import Adapter, LoRARequest
-from plancha.engine.options import EngineOptions
 from plancha.engine.params import SamplingParams
 from plancha.engine.pooling import PoolingRequest
 from plancha.errors import RequestError, brief
 from plancha.progress import progress
 from plancha.text.choice import Choice, Delta
-from plancha.text.generator import Generator
 from plancha.text.messages import Message
 from plancha.text.outputs import (
     CompletionOutput,
@@ -52,7 +53,8 @@ class LLM:
         for name in options.keys() & _IDLE_OPTIONS:
             logger.warning("%s has no effect in Plancha", name)
             del options[name]
-        self._generator = Generator.load(os.fspath(model), EngineOptions(**options))
+        self._generator = runtime.SHARED.load(os.fspath(model), Config.of(**options))
+        weakref.finalize(self, runtime.SHARED.unload, self._generator).atexit = False
         self._request_ids = itertools.count()
         self._turn = threading.Lock()
 

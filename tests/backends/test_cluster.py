@@ -85,7 +85,12 @@ def test_batches_in_flight_change_no_bit(
 def pipelined(model, pages, **options):
     cluster = LocalCluster(model, pages, **options)
     return PipelinedEngine(
-        cluster, cluster.options, vocab_size=model.vocab_size, max_model_len=640, end_tokens=[]
+        cluster,
+        cluster.config.scheduler,
+        cluster.config.cache,
+        vocab_size=model.vocab_size,
+        max_model_len=640,
+        end_tokens=[],
     )
 
 
@@ -124,8 +129,10 @@ def test_a_stranger_cannot_join_a_stage():
     [
         ({"pipeline_parallel_size": 3}, "there are 2 layers"),
         ({"tensor_parallel_size": 3}, "there are 2 KV heads"),
-        ({"tensor_parallel_size": 2, "kv_disk_dir": "x"}, "cannot use kv_disk_dir"),
-        ({"tensor_parallel_size": 2, "speculative_config": {"model": "x"}}, "a draft model"),
+        (
+            {"tensor_parallel_size": 2, "kv_disk_dir": "x"},
+            "kv_disk_dir cannot be used with a model that is split",
+        ),
         ({"pipeline_parallel_size": 2, "speculative_config": {}}, "cannot speculate"),
         ({"ray_address": "auto"}, "above 1"),
     ],

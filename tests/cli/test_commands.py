@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from plancha.cli.model_options import size
+from plancha.flags import size
 from tests.support.models import SMALL
 from tests.support.servers import PLANCHA, launched
 

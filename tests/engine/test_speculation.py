@@ -7,17 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams, StructuredOutputsParams
-from plancha.engine.options import EngineOptions
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.odds import GRADES, Guess
 from plancha.engine.speculation.speculator import Offer, Speculator
 from plancha.text.dialects import Dialect
-from plancha.text.generator import Generator
 from plancha.text.tools import ReplyForm
 from plancha.weights.settings import Settings
 from tests.server.test_operations import complete, scrape
 from tests.support.adapters import write_adapter
+from tests.support.loading import load_generator
 from tests.support.models import byte_ids, random_tokens, write_model
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
@@ -103,7 +102,7 @@ def test_any_guesses_leave_every_answer_and_logprob_as_it_was(
 
 def test_it_works_with_an_adapter_and_a_thinking_budget(tiny_model, tmp_path):
     write_adapter(tiny_model, tmp_path)
-    generator = Generator.load(str(tiny_model), EngineOptions())
+    generator = load_generator(tiny_model)
     adapter = generator.engine.adapters.get(LoRARequest("a", 1, str(tmp_path)))
     form = ReplyForm(dialect=Dialect.choose("<think>"), start="thinking", thinking_budget=15)
     params = SamplingParams(
@@ -234,9 +233,7 @@ def test_a_draft_model_needs_the_same_vocabulary(small_model, tmp_path):
 
 
 def test_the_metrics_count_drafts(tiny_model):
-    generator = Generator.load(
-        str(tiny_model), EngineOptions(speculative_config={"method": "ngram"})
-    )
+    generator = load_generator(tiny_model, speculative_config={"method": "ngram"})
     generator.engine.speculator._costs = FREE
     with serving(generator) as url:
         reply = complete(url, {"prompt": "a", "max_tokens": 50, "allowed_token_ids": [9]}).json()

@@ -10,13 +10,12 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from plancha.engine.options import EngineOptions
 from plancha.evals.intervals import wilson
 from plancha.evals.runs import Run
 from plancha.evals.watch import Watch
-from plancha.text.generator import Generator
 from plancha.toolkit.endpoint import Endpoint
 from tests.support.chat_server import chatting, run
+from tests.support.loading import load_generator
 from tests.support.servers import PLANCHA, free_port, running, serving, wait_until
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/run-v1.jsonl"
@@ -121,7 +120,7 @@ def test_unlabelled_text_flips_only_if_it_moves_far():
 
 def test_plancha_drifts_with_its_weights_and_not_with_its_clients(tiny_model):
     def recorded(name, clients, **options):
-        with serving(Generator.load(str(tiny_model), EngineOptions(**options))) as url:
+        with serving(load_generator(tiny_model, **options)) as url:
             flags = "--prompts", "sums.csv", "--max-tokens", 24, "--clients", clients
             assert run("drift", "record", url, "--out", name, *flags)[0] == 0
 

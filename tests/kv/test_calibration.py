@@ -9,11 +9,10 @@ from click.testing import CliRunner
 from plancha import LLM, ModelError, PlanchaError, SamplingParams
 from plancha.backends.calibration import Calibration
 from plancha.cli import plancha
-from plancha.engine.options import EngineOptions
 from plancha.engine.statistics import cluster
-from plancha.text.generator import Generator
 from plancha.toolkit.endpoint import Endpoint
 from tests.support.kv_statement import Layers, hadamard
+from tests.support.loading import load_generator
 from tests.support.servers import serving
 from tests.support.texts import PROSE
 
@@ -48,7 +47,7 @@ def test_clusters_are_found_even_where_there_are_too_few():
 def test_a_server_s_traffic_gives_what_the_same_text_does(tiny_model, tmp_path):
     (tmp_path / "text").write_text(PROSE[:600].replace("\n", "\r\n"), "utf-16")
     calibrate(tiny_model, "--text", tmp_path / "text", "-o", tmp_path / "from-text")
-    generator = Generator.load(str(tiny_model), EngineOptions(kv_statistics=True))
+    generator = load_generator(tiny_model, kv_statistics=True)
     with serving(generator, api_key=["key"]) as url:
         arguments = "--server", url, "--api-key", "key", "-o", tmp_path / "from-server"
         with pytest.raises(PlanchaError, match="needs 256 tokens, and there are 0"):
@@ -63,7 +62,7 @@ def test_a_server_s_traffic_gives_what_the_same_text_does(tiny_model, tmp_path):
 
 
 def test_a_server_gathers_nothing_unless_asked(tiny_model, tmp_path):
-    generator = Generator.load(str(tiny_model), EngineOptions())
+    generator = load_generator(tiny_model)
     with serving(generator) as url, pytest.raises(PlanchaError, match=r"404.*--kv-statistics"):
         calibrate("--server", url, "-o", tmp_path / "out")
 

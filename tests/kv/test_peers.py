@@ -11,12 +11,12 @@ import httpx
 import pytest
 
 from plancha import LLM, ModelError, SamplingParams
-from plancha.engine.options import EngineOptions
-from plancha.kv.peer_protocol import Address, Query
+from plancha.address import Address
+from plancha.kv.peer_protocol import Query
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool, PageTable
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import random_tokens
 from tests.support.servers import scrape, serving
 
@@ -152,7 +152,7 @@ def test_a_page_that_is_reused_while_it_is_copied_is_not_lent():
 
 
 def server(model, **options):
-    return serving(Generator.load(str(model), EngineOptions(kv_peer_key=KEY, **options)))
+    return serving(load_generator(model, kv_peer_key=KEY, **options))
 
 
 def complete(url, **fields):
@@ -202,7 +202,7 @@ def test_a_client_cannot_choose_whom_the_server_calls(tiny_model):
         ({"kv_peers": "127.0.0.1:1"}, "a list"),
         ({"kv_peer_address": "127.0.0.1:70000"}, "HOST:PORT"),
         ({"kv_peers": ["127.0.0.1:1"], "kv_policy": "h2o"}, "kv_policy h2o"),
-        ({"kv_peers": ["127.0.0.1:1"], "enable_prefix_caching": False}, "need prefix caching"),
+        ({"kv_peers": ["127.0.0.1:1"], "enable_prefix_caching": False}, "needs prefix caching"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny_model, options, complaint):

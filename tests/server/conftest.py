@@ -1,14 +1,13 @@
 import openai
 import pytest
 
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.servers import serving
 
 
 @pytest.fixture(scope="session")
 def url(tiny_model):
-    with serving(Generator.load(str(tiny_model), EngineOptions(max_model_len=256))) as url:
+    with serving(load_generator(tiny_model, max_model_len=256)) as url:
         yield url
 
 

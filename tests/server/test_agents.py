@@ -10,8 +10,6 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from tests.support.agents import (
     ANSWER,
     ARGUMENTS,
@@ -22,6 +20,7 @@ from tests.support.agents import (
     REPLAYED,
     agent,
 )
+from tests.support.loading import load_generator
 from tests.support.servers import serving
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
@@ -196,7 +195,7 @@ class City(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def real_url(small_model):
-    generator = Generator.load(small_model, EngineOptions())
+    generator = load_generator(small_model)
     generator.defaults["temperature"] = 0
     with serving(generator) as url:
         yield url

@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from plancha import LLM, ModelError, RequestError
-from plancha.engine.options import EngineOptions
 from plancha.server.protocols.vector_bytes import vector_bytes
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import edited_copy, random_tokens
 from tests.support.servers import serving
 
@@ -110,7 +109,7 @@ def test_conversations_come_alone_or_in_batches_under_either_name(url):
 
 def test_sagemakers_route_embeds_messages_when_the_server_only_pools(tiny_model):
     body = {"messages": [{"role": "user", "content": "hi"}]}
-    with serving(Generator.load(str(tiny_model), EngineOptions(runner="pooling"))) as url:
+    with serving(load_generator(tiny_model, runner="pooling")) as url:
         invoked, embedded = (
             httpx.post(url + path, json=body).json() for path in ("/invocations", "/v1/embeddings")
         )

@@ -7,12 +7,11 @@ import openai
 import pytest
 import torch
 
-from plancha.engine.options import EngineOptions
 from plancha.text.choice import Choice
-from plancha.text.generator import Generator
 from plancha.weights.settings import Settings
 from tests.server.test_lifecycle import events
 from tests.support.adapters import write_adapter
+from tests.support.loading import load_generator
 from tests.support.models import TEMPLATE, byte_ids, load_transformers, random_tokens
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
@@ -202,9 +201,7 @@ def test_adapters_come_and_go_while_serving(tiny_model, tmp_path, quantization):
 
     write_adapter(tiny_model, first := tmp_path / "first", seed=1, size=0.2)
     write_adapter(tiny_model, second := tmp_path / "second", seed=2, size=0.2)
-    generator = Generator.load(
-        str(tiny_model), EngineOptions(quantization=quantization, max_loras=1)
-    )
+    generator = load_generator(tiny_model, quantization=quantization, max_loras=1)
     with serving(
         generator, lora_modules=[("a", str(first))], allow_runtime_lora_updating=True
     ) as url:
@@ -291,7 +288,7 @@ def test_the_tokenizer_is_described_only_on_request(url):
 
 def test_each_listed_model_can_be_retrieved_and_chosen_by_a_header(tiny_model, tmp_path):
     write_adapter(tiny_model, tmp_path, seed=1, size=0.2)
-    generator = Generator.load(str(tiny_model), EngineOptions())
+    generator = load_generator(tiny_model)
     with serving(generator, lora_modules=[("org/a b", str(tmp_path))]) as url:
         models = openai.OpenAI(base_url=f"{url}/v1", api_key="-").models
         assert [models.retrieve(name) for name in ("tiny", "org/a b")] == list(models.list())

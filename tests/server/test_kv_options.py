@@ -2,8 +2,7 @@
 
 import httpx
 
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import random_tokens
 from tests.support.servers import scrape, serving
 
@@ -16,20 +15,19 @@ def complete(url, **fields):
 
 def test_a_priority_needs_its_policy(tiny_model, url):
     assert "--scheduling-policy priority" in complete(url, priority=1).json()["error"]["message"]
-    options = EngineOptions(scheduling_policy="priority")
-    with serving(Generator.load(str(tiny_model), options)) as ordered:
+    with serving(load_generator(tiny_model, scheduling_policy="priority")) as ordered:
         assert complete(ordered, priority=-3).json()["choices"] == complete(url).json()["choices"]
 
 
 def test_beam_search_is_refused_under_a_lossy_policy(tiny_model):
-    with serving(Generator.load(str(tiny_model), EngineOptions(kv_policy="h2o"))) as url:
+    with serving(load_generator(tiny_model, kv_policy="h2o")) as url:
         response = complete(url, use_beam_search=True, n=2)
     assert (response.status_code, "--kv-policy h2o" in response.text) == (400, True)
 
 
 def test_tokens_from_disk_are_counted(tiny_model, tmp_path):
     for expected in (0, 96):
-        generator = Generator.load(str(tiny_model), EngineOptions(kv_disk_dir=tmp_path))
+        generator = load_generator(tiny_model, kv_disk_dir=tmp_path)
         with serving(generator) as url:
             complete(url)
             assert scrape(url)["external_prefix_cache_hits_total"] == expected

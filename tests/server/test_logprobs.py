@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from plancha import LLM, RequestError, SamplingParams
-from plancha.engine.options import EngineOptions
 from plancha.server.protocols import reply_size
 from plancha.text.choice import Choice
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import load_transformers, random_tokens
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
@@ -41,7 +40,7 @@ def test_a_server_can_give_the_logprobs_of_every_token(tiny_model):
     prompt = random_tokens(4)
     with torch.no_grad():
         theirs = load_transformers(tiny_model)(torch.tensor([prompt])).logits[0].log_softmax(-1)
-    generator = Generator.load(str(tiny_model), EngineOptions(max_logprobs=-1))
+    generator = load_generator(tiny_model, max_logprobs=-1)
     with serving(generator, return_tokens_as_token_ids=True) as url:
         [choice] = post(url, prompt=prompt, logprobs=-1, prompt_logprobs=-1).json()["choices"]
         [chat] = post(url, messages=HI, logprobs=True, top_logprobs=50).json()["choices"]

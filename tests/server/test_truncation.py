@@ -4,8 +4,7 @@ import httpx
 import pytest
 import tokenizers
 
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import byte_ids, byte_tokenizer, edited_copy
 from tests.support.servers import serving
 
@@ -27,7 +26,7 @@ def complete(tiny_model, tmp_path_factory):
     framing_tokenizer().save(str(folder / "tokenizer.json"))
     one_mark = {"max_tokens": 1, "allowed_token_ids": byte_ids("!")}
     with (
-        serving(Generator.load(str(folder), EngineOptions())) as url,
+        serving(load_generator(folder)) as url,
         httpx.Client(base_url=url) as http,
     ):
         yield lambda path="", **body: http.post(

@@ -20,8 +20,8 @@ from plancha.backends.batch import (
     pack_biases,
     pack_tokens,
 )
-from plancha.backends.calibration import Calibration
-from plancha.backends.kv_layout import CENTROIDS, KV_FORMATS, KvLayout
+from plancha.backends.calibration import CENTROIDS, Calibration
+from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.reference_sampler import sample_token
 from plancha.graph.ops import (
     GELU_TANH,

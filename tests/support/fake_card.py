@@ -13,9 +13,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
-from plancha.backends.torch import cache
+from plancha.backends.torch import cache, fitting
 from plancha.backends.torch.place import Place
-from plancha.engine import torch_loader
 
 _FORBIDDEN = ("_local_scalar_dense", "nonzero", "lift_fresh")
 
@@ -66,7 +65,7 @@ def install(patch):
         cudaHostRegister=lambda address, size, flags: card.pinned.append(size) or card.refusal
     )
     place = Pretended(torch.device("cpu"), torch.float16, uses_triton=True)
-    patch.setattr(torch_loader, "choose_place", lambda *_: place)
+    patch.setattr(fitting, "choose_place", lambda *_: place)
     patch.setattr(cache, "_unpin", id)
     stand_ins = {
         "mem_get_info": lambda: (card.free, 2 << 30),

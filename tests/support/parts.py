@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from plancha.backends.cluster.part import Part
-from plancha.engine.options import EngineOptions
+from plancha.config import Config
+from plancha.runtime import workload_of
 from tests.support.backends import INSTRUCTION_SETS
 
 
@@ -14,11 +15,12 @@ class LocalCluster:
     page_tokens = 32
 
     def __init__(self, model, pages, **options):
-        self.options, self.pages = EngineOptions(**options), pages
-        stages, ranks = self.options.pipeline_parallel_size, self.options.tensor_parallel_size
-        layout, token = self.options.kv_layout(), os.urandom(32)
+        self.config, self.pages = Config.of(**options), pages
+        device = self.config.device
+        stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
+        workload, token = workload_of(self.config), os.urandom(32)
         self.stages = [
-            [Part(model, self.options, layout, (stage, rank), "127.0.0.1") for rank in range(ranks)]
+            [Part(model, workload, (stage, rank), "127.0.0.1") for rank in range(ranks)]
             for stage in range(stages)
         ]
         self.threads = ThreadPoolExecutor(ranks)

@@ -3,11 +3,11 @@
 import time
 
 from plancha.backends.batch import Sample
-from plancha.engine.engine import Engine
-from plancha.engine.options import EngineOptions
+from plancha.config import Config
 from plancha.text.generator import Generator
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.vocabulary import Vocabulary
+from tests.support.loading import engine_on
 from tests.support.models import TEMPLATE, byte_tokenizer
 
 
@@ -36,12 +36,7 @@ class ScriptedBackend:
 
 def scripted_generator(script, seconds_per_step=0, template=TEMPLATE, tokenizer=None, **options):
     tokenizer = Tokenizer(tokenizer or byte_tokenizer())
-    engine = Engine(
-        ScriptedBackend(script, seconds_per_step),
-        EngineOptions(**options),
-        vocab_size=max(259, tokenizer.size),
-        max_model_len=65536,
-        end_tokens=[1],
-    )
+    backend = ScriptedBackend(script, seconds_per_step)
+    engine = engine_on(backend, Config.of(**options), max(259, tokenizer.size), 65536, [1])
     vocabulary = Vocabulary(tokenizer, {"bos_token": "<s>"}, template)
     return Generator(engine, vocabulary, {})

@@ -16,8 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from plancha.cli.listening import bind
 from plancha.server.app import create_app
+from plancha.server.config import ServerConfig
 from plancha.server.connection import BoundedConnection
-from plancha.server.options import ServerOptions
 from plancha.server.service import Service
 
 PLANCHA = [sys.executable, "-m", "plancha"]
@@ -52,7 +52,7 @@ def wait_until(condition, seconds=30):
 @contextmanager
 def serving(generator, **options):
     """Yield the URL of a server whose model is called `tiny`."""
-    app = create_app(Service(generator, ServerOptions(names=["tiny"], root="tiny", **options)))
+    app = create_app(Service(generator, ServerConfig(source="tiny", **options)))
     server = uvicorn.Server(uvicorn.Config(app, http=BoundedConnection, log_level="error"))
     with bind("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])

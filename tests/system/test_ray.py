@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from plancha.backends.cluster.runtime import private_ray_environment
+from plancha.backends.cluster.connection import private_ray_environment
 from tests.support.adapters import write_adapter
 from tests.support.models import SMALL, random_tokens
 from tests.support.programs import CHECKOUT

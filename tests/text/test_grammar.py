@@ -10,9 +10,8 @@ import pydantic
 import pytest
 
 from plancha import LLM, SamplingParams, StructuredOutputsParams
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from tests.support.gguf_files import write_gguf
+from tests.support.loading import load_generator
 from tests.support.models import byte_ids, random_tokens
 from tests.support.servers import serving
 
@@ -106,7 +105,7 @@ def test_the_openai_client_parses_a_real_models_reply(small_model):
 
     messages = [{"role": "user", "content": "Name the capital of France, in JSON."}]
     request = {"model": "tiny", "messages": messages, "temperature": 0, "max_tokens": 60}
-    with serving(Generator.load(small_model, EngineOptions())) as url:
+    with serving(load_generator(small_model)) as url:
         completions = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions
         whole = completions.parse(response_format=City, **request).choices[0].message.parsed
         with completions.stream(response_format=City, **request) as stream:

@@ -9,14 +9,13 @@ import jsonschema
 import pytest
 
 from plancha import RequestError, SamplingParams, StructuredOutputsParams
-from plancha.engine.options import EngineOptions
 from plancha.text import dialects
 from plancha.text.dialects import MARKER, Dialect
-from plancha.text.generator import Generator
 from plancha.text.reply_parser import ReplyParser
 from plancha.text.template import ChatTemplate
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.tools import Function, ReplyForm
+from tests.support.loading import load_generator
 from tests.support.models import byte_tokenizer
 from tests.support.templates import NOTATIONS
 
@@ -41,7 +40,7 @@ DIALECTS = {
 
 @pytest.fixture(scope="module", params=["markers as text", "markers as special tokens"])
 def generator(request, tiny_model):
-    generator = Generator.load(str(tiny_model), EngineOptions())
+    generator = load_generator(tiny_model)
     if "special" in request.param:
         tokenizer = byte_tokenizer()
         tokenizer.add_special_tokens(sorted(set(MARKER.findall(repr(DIALECTS)))))

@@ -8,11 +8,10 @@ from click.testing import CliRunner
 
 from plancha import RequestError
 from plancha.cli.chat import chat
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from plancha.text.template import ChatTemplate
 from plancha.text.vocabulary import read_vocabulary
 from plancha.weights.checkpoint import open_checkpoint
+from tests.support.loading import load_generator
 from tests.support.templates import NOTATIONS
 
 CONVERSATION = [
@@ -134,7 +133,7 @@ def test_the_tool_use_template_is_used_when_there_are_tools(tiny_model, tmp_path
     else:
         named = [{"name": name, "template": source} for name, source in sources.items()]
         (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
-    template = Generator.load(str(folder), EngineOptions()).template
+    template = load_generator(folder).template
     reference = transformers.AutoTokenizer.from_pretrained(tiny_model)
     for tools, source in zip((None, TOOLS), sources.values(), strict=True):
         assert template.render(CONVERSATION, tools=tools) == reference.apply_chat_template(

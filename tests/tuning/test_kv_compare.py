@@ -6,10 +6,9 @@ from click.testing import CliRunner
 
 from plancha import PlanchaError
 from plancha.cli import plancha
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from plancha.tuning.kv_compare import METHODS, recommend
 from plancha.tuning.kv_trials import RecallTest, differences, run_recall
+from tests.support.loading import load_generator
 from tests.support.models import log_softmax, mean_kl
 from tests.support.texts import PROSE
 
@@ -63,7 +62,7 @@ def test_the_differences_of_known_logits():
 
 def test_a_real_model_recalls_facts_unless_they_were_evicted(small_model):
     def recall(**options):
-        generator = Generator.load(small_model, EngineOptions(**options))
+        generator = load_generator(small_model, **options)
         encode = lambda text: generator.encode(text, add_special_tokens=False)  # noqa: E731
         return run_recall(generator.engine, RecallTest.of(encode(PROSE), encode, 256, 8)).recall
 

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 from plancha import LLM, ModelError
 from plancha.backends.cpu.schedule import KNOBS, Schedule, read_schedule, save_schedule
 from plancha.cli import plancha
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
 from plancha.toolkit.endpoint import Endpoint
 from plancha.tuning import tune
 from plancha.tuning.proposers import ModelProposer, SearchProposer
 from tests.support.architectures import write_architecture
 from tests.support.backends import INSTRUCTION_SETS, native
+from tests.support.loading import load_generator
 from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens
 from tests.support.servers import serving
@@ -116,11 +115,7 @@ def test_the_timer_rejects_a_schedule_that_changes_one_bit(tiny_model, monkeypat
 
 def test_a_model_proposes_through_an_endpoint(tiny_model):
     parent = tune.Trial(Schedule(), {"decode": 1})
-    with serving(
-        Generator.load(
-            str(tiny_model), EngineOptions(hf_overrides={"max_position_embeddings": 4096})
-        )
-    ) as url:
+    with serving(load_generator(tiny_model, hf_overrides={"max_position_embeddings": 4096})) as url:
         changes = ModelProposer(Endpoint(url), "").propose(parent, [], 3)
     assert len([Schedule().changed(change) for change in changes]) == 3
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from plancha.backends.kv_layout import CENTROIDS
 from plancha.errors import ModelError, first_line
 from plancha.weights.formats import Floats
 from plancha.weights.safetensors_file import read_safetensors, safetensors_bytes
 
 FORMAT_VERSION = 1
+CENTROIDS = 16  # the native kernels are built for so many
 
 _MAX_HADAMARD_ORDER = 128
 _MISFIT = "the calibration is for a model with other layers or heads"

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from plancha.backends.calibration import Calibration
 
-# The native kernels are built for these.
+# The native kernels are built for it.
 PAGE_TOKENS = 32
-CENTROIDS = 16
 
 
 class KvFormat(NamedTuple):

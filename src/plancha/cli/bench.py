@@ -9,9 +9,10 @@ from typing import Any, cast
 
 import click
 
-from plancha.cli.model_options import load_generator, model_options
+from plancha.backends.config import STEP_TOKENS
+from plancha.cli.loading import load_generator
+from plancha.cli.options import running_flags
 from plancha.cli.outputs import output_file, plot_file
-from plancha.engine.options import STEP_TOKENS
 from plancha.errors import PlanchaError
 from plancha.files import write_atomically
 from plancha.progress import progress
@@ -158,7 +159,8 @@ def serve(
 @click.option(
     "--json", "json_path", type=output_file, metavar="FILE", help="Write the results here."
 )
-@model_options
+@click.argument("model")
+@running_flags
 def profile(
     cases: tuple[str, ...],
     seconds: float,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from plancha.cli.backend_options import backend_options
-from plancha.cli.model_options import load_generator, model_options
+from plancha.cli.loading import load_generator
+from plancha.cli.options import chat_flags
 from plancha.errors import RequestError
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @click.option("--system-prompt", help="The conversation's first message.")
 @click.option("--temperature", type=float, help="By default the model's own. 0 is greedy.")
 @click.option("--max-tokens", type=click.IntRange(1), help="The most tokens in an answer.")
-@backend_options
-@model_options
+@click.argument("model")
+@chat_flags
 def chat(
     system_prompt: str | None, temperature: float | None, max_tokens: int | None, **options: Any
 ) -> None:

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES
-from plancha.cli.model_options import budget, load_generator, loading_options, size
+from plancha.cli.loading import load_generator
+from plancha.cli.options import loading_flags
 from plancha.cli.outputs import output_file, plot_file
-from plancha.engine.options import EngineOptions
 from plancha.errors import ModelError, PlanchaError, brief
 from plancha.files import write_atomically
+from plancha.flags import size
+from plancha.kv.config import CacheConfig, budget
 
 if TYPE_CHECKING:
     from plancha.text.generator import Generator
@@ -45,7 +47,7 @@ def kv() -> None:
     metavar="FILE",
     help="The file for --kv-calibration.",
 )
-@loading_options
+@loading_flags
 def calibrate(
     model: str | None,
     text: Path | None,
@@ -139,7 +141,7 @@ def method(text: str) -> str:
 @click.option(
     "--plot", type=plot_file, metavar="FILE", help="Draw them in this PNG, SVG or PDF file."
 )
-@loading_options
+@loading_flags
 def compare(
     model: str,
     text: Path,
@@ -164,7 +166,7 @@ def compare(
     from plancha.tuning import kv_compare
     from plancha.tuning.kv_trials import RecallTest
 
-    EngineOptions(kv_policy="h2o", kv_budget=kv_budget)
+    CacheConfig(kv_policy="h2o", kv_budget=kv_budget)
     names = dict.fromkeys([kv_compare.BASELINE, *(methods or kv_compare.METHODS)])
     chosen = {name: kv_compare.method_options(name, kv_budget, window) for name in names}
     must_fit = not kv_calibration and any("kv_calibration" in each for each in chosen.values())

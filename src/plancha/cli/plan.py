@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from plancha.backends.kv_layout import KV_FORMATS
-from plancha.cli.model_options import load_generator, size
+from plancha.cli.loading import load_generator
 from plancha.cli.outputs import output_file
 from plancha.errors import PlanchaError
 from plancha.files import write_atomically
+from plancha.flags import size
 
 if TYPE_CHECKING:
     from plancha.text.generator import Generator
@@ -126,9 +127,10 @@ def plan(
     for name in dict.fromkeys(quantizations or ["none"] + ["q8", "q4"] * (not is_quantised)):
         for dtype in dict.fromkeys(dtypes):
             click.echo(f"Measuring with --quantization {name} --kv-cache-dtype {dtype}", err=True)
-            options = {"quantization": None if name == "none" else name, "kv_cache_dtype": dtype}
+            quantization = None if name == "none" else name
+            options = loading | {"quantization": quantization, "kv_cache_dtype": dtype}
             setups += _measure(
-                load_generator(model, schedule="default", **options, **loading), memory
+                load_generator(model, schedule="default", **options), options, memory
             )
     longest = math.ceil(max(len(job.prompt) + job.output for job in jobs) / CpuBackend.page_tokens)
     if not (setups := [each for each in setups if each.replica.pages >= longest]):
@@ -143,7 +145,9 @@ def plan(
         write_atomically(json_path, json.dumps(result, indent=2).encode())
 
 
-def _measure(generator: "Generator", memory: int | None) -> "Iterator[Setup]":
+def _measure(
+    generator: "Generator", options: dict[str, Any], memory: int | None
+) -> "Iterator[Setup]":
     """A replica with all of the threads, with half, and with a quarter."""
     from plancha import machine
     from plancha.backends.cpu.backend import CpuBackend
@@ -152,12 +156,12 @@ def _measure(generator: "Generator", memory: int | None) -> "Iterator[Setup]":
     from plancha.tuning.planning.simulation import Replica
 
     engine, backend = generator.engine, cast(CpuBackend, generator.engine.backend)
-    options, allowed = engine.options, engine.options.threads or machine.usable_threads()
+    allowed = options["threads"] or machine.usable_threads()
     schedules = (replace(backend.schedule, thread_percent=percent) for percent in (100, 50, 25))
     for threads, schedule in {each.threads(allowed): each for each in schedules}.items():
         backend.use(schedule)
         pages = memory // backend.page_bytes if memory else backend.pages * threads // allowed
         replica = Replica(StepModel.measure(engine), pages)
         yield Setup(
-            options.quantization, options.kv_cache_dtype, threads, backend.page_bytes, replica
+            options["quantization"], options["kv_cache_dtype"], threads, backend.page_bytes, replica
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from plancha.cli.model_options import with_parameters
+from plancha.cli.options import with_parameters
 from plancha.cli.outputs import output_file
 from plancha.errors import PlanchaError
 

@@ -6,8 +6,10 @@ import click
 
 from plancha import machine
 from plancha.cli.bench import CASE_NAMES
-from plancha.cli.model_options import json_object, load_generator, model_options
+from plancha.cli.loading import load_generator
+from plancha.cli.options import running_flags
 from plancha.errors import PlanchaError, first_line
+from plancha.flags import json_object
 
 
 @click.command()
@@ -31,7 +33,8 @@ from plancha.errors import PlanchaError, first_line
 )
 @click.option("--proposer-model", help="By default, the first that it lists.")
 @click.option("--proposer-api-key", help="Its key.")
-@model_options
+@click.argument("model")
+@running_flags
 def tune(
     rounds: int,
     proposals: int,

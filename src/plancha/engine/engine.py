@@ -22,7 +22,7 @@ from plancha.backends.batch import (
 )
 from plancha.cooperation import checkpoint
 from plancha.engine.adapters import Adapter, AdapterCache
-from plancha.engine.options import EngineOptions
+from plancha.engine.config import SchedulerConfig
 from plancha.engine.ordering import ByLag, ByPriority, Ordering
 from plancha.engine.pacer import TARGET_SECONDS, UNWATCHED_SECONDS, Pacer
 from plancha.engine.params import SamplingParams
@@ -33,6 +33,7 @@ from plancha.engine.speculation.speculator import Speculator
 from plancha.engine.statistics import MAX_TOKENS, Statistics
 from plancha.engine.tiers import Tiers
 from plancha.errors import PromptTooLongError, RequestError, brief
+from plancha.kv.config import CacheConfig
 from plancha.kv.pool import PagePool
 from plancha.kv.retention import retention_for
 
@@ -56,7 +57,8 @@ class Engine:
     def __init__(
         self,
         backend: Backend,
-        options: EngineOptions,
+        config: SchedulerConfig,
+        cache_config: CacheConfig,
         *,
         vocab_size: int,
         max_model_len: int,
@@ -64,28 +66,31 @@ class Engine:
         events: "KvEvents | None" = None,
     ) -> None:
         self.backend = backend
-        self.options = options
+        self.config = config
+        self.cache_config = cache_config
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
-        self.max_logprobs = vocab_size if options.max_logprobs == -1 else options.max_logprobs
+        self.max_logprobs = vocab_size if config.max_logprobs == -1 else config.max_logprobs
         self.end_tokens = frozenset(token for token in end_tokens if 0 <= token < vocab_size)
-        pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=options.shares_pages)
-        self.scheduler: Scheduler[Request] = Scheduler(pool, options.max_num_seqs)
-        self.adapters = AdapterCache(backend, options.max_loras)
+        pool = PagePool(
+            backend.pages, backend.page_tokens, prefix_caching=cache_config.shares_pages
+        )
+        self.scheduler: Scheduler[Request] = Scheduler(pool, config.max_num_seqs)
+        self.adapters = AdapterCache(backend, config.max_loras)
         self.speculator: Speculator | None = None
         self.tier: Tiers | None = None
         self.events = pool.watcher = events
         self.failure: Callable[[], str | None] = lambda: None  # of what can fail between steps
-        self.statistics = Statistics() if options.kv_statistics else None
+        self.statistics = Statistics() if cache_config.kv_statistics else None
         orderings: dict[str, Ordering] = {
             "priority": ByPriority(),
-            "slo": ByLag(options.ttft_target, options.tbt_target),
+            "slo": ByLag(config.ttft_target, config.tbt_target),
         }
-        self._ordering = orderings.get(options.scheduling_policy)
-        self.max_step_tokens = options.step_tokens
+        self._ordering = orderings.get(config.scheduling_policy)
+        self.max_step_tokens = config.step_tokens
         self.step_tokens = 0  # that the last step computed
-        self._pacer = Pacer(options.step_tokens)
-        self._seeds = random.Random(options.seed)
+        self._pacer = Pacer(config.step_tokens)
+        self._seeds = random.Random(config.seed)
         self._step_seconds = 0.0
         self._deferred: dict[Request, Future[bytes]] = {}  # each with the mask that it needs
         self._new_masks: list[Future[bytes]] = []
@@ -118,7 +123,7 @@ class Engine:
             raise RequestError(
                 f"priority must be a whole number, not {brief(priority)}", "priority"
             )
-        if priority and self.options.scheduling_policy != "priority":
+        if priority and self.config.scheduling_policy != "priority":
             raise RequestError("priority needs --scheduling-policy priority", "priority")
         params = params.for_model(self.vocab_size, self.max_logprobs)
         sampling = self._sampling(params)
@@ -134,7 +139,9 @@ class Engine:
         for prompt in prompts:
             checkpoint()
             self._check_lengths(len(prompt), params)
-            retention = retention_for(self.options.kv_policy, self.options.kv_budget, len(prompt))
+            retention = retention_for(
+                self.cache_config.kv_policy, self.cache_config.kv_budget, len(prompt)
+            )
             tokens = self.checked_ids(prompt, "prompt")
             seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
             prompt_scores: list[Sample] = []

@@ -41,7 +41,7 @@ class PipelinedEngine(Engine):
         return bool(self._flights) or super().has_work
 
     def step(self, *, is_watched: bool = False) -> list[Event]:
-        scheduler, depth = self.scheduler, self.options.pipeline_parallel_size
+        scheduler, depth = self.scheduler, len(cast(Any, self.backend).stages)
         while len(self._flights) < depth and self._launch(depth, is_watched):
             pass
         if not self._flights:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from plancha.kv.peer_protocol import Address
+from plancha.address import Address
 from plancha.kv.pool import Match, PagePool, PageTable
 from plancha.kv.prefix_index import ROOT, Name
 from plancha.kv.retention import EVERYTHING, Retention

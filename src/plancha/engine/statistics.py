@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.calibration import Calibration, hadamard_matrix, sketch_columns
-from plancha.backends.kv_layout import CENTROIDS
+from plancha.backends.calibration import CENTROIDS, Calibration, hadamard_matrix, sketch_columns
 from plancha.errors import RequestError
 from plancha.weights.formats import Floats
 

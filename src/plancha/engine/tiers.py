@@ -6,11 +6,11 @@ from concurrent.futures import Future, wait
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+from plancha.address import Address
 from plancha.backends.batch import LocalBackend
 from plancha.engine.scheduler import Scheduler, Sequence
 from plancha.kv.disk import DiskStore
 from plancha.kv.host import HostStore
-from plancha.kv.peer_protocol import Address
 from plancha.kv.peers import MAX_FETCHES, Pages, Peers
 from plancha.kv.pool import PageTable
 from plancha.kv.prefix_index import Name, page_name

@@ -14,12 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plancha.errors import ModelError, brief
 from plancha.kv.prefix_index import Name
 
 GREETING = b"Plancha KV 1"
 NONCE_BYTES = 16
-MIN_KEY_LENGTH = 16
 
 _SIZE = struct.Struct("<I")
 _MAC_BYTES = 32
@@ -32,22 +30,6 @@ OTHER_IDENTITY = b"?"
 
 class PeerError(OSError):
     pass
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: object) -> "Address":
-        host, _, port = str(text).strip().rpartition(":")
-        is_port = port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16
-        if not (host and is_port) or "/" in host:
-            raise ModelError(f"a peer's address must be HOST:PORT, not {brief(text)}")
-        return cls(host.strip("[]"), int(port))
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class Query(NamedTuple):

@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from plancha.address import Address
 from plancha.errors import ModelError, first_line
 from plancha.kv.peer_protocol import (
     GREETING,
     NO_MORE,
     NONCE_BYTES,
     OTHER_IDENTITY,
-    Address,
     Channel,
     Query,
 )

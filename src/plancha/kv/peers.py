@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from plancha.address import Address
 from plancha.errors import first_line
 from plancha.kv.peer_protocol import (
     GREETING,
     NONCE_BYTES,
-    Address,
     Channel,
     PeerError,
     Query,

@@ -170,8 +170,8 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
         }
         architectures = generator.config.get("architectures")
         return messages.GetModelInfoResponse(
-            model_path=options.root,
-            tokenizer_path=options.root,
+            model_path=options.source,
+            tokenizer_path=options.source,
             served_model_name=options.names[0],
             is_generation=not generator.only_pools,
             max_context_length=engine.max_model_len,
@@ -192,7 +192,7 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
             uptime_seconds=time.time() - self._service.started,
             server_type="vllm-grpc",  # the protocol, by which gateways choose their client
             data_parallel_size=1,
-            kv_cache_dtype=self._service.generator.engine.options.kv_cache_dtype,
+            kv_cache_dtype=self._service.generator.engine.cache_config.kv_cache_dtype,
             block_size=scheduler.pool.page_tokens,
             max_num_seqs=scheduler.max_sequences,
             constrained_decoding_start="first_token",

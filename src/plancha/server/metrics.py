@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from plancha.engine.engine import Engine
 from plancha.engine.speculation.speculator import Tally
-from plancha.server.options import ServerOptions
+from plancha.server.config import ServerConfig
 from plancha.server.request_metrics import RequestMetrics
 from plancha.text.choice import Choice, Delta
 
@@ -24,7 +24,7 @@ class Metrics:
     """The engine's thread reports to it, and any may read it."""
 
     def __init__(
-        self, engine: Engine, options: ServerOptions, unfinished: Collection[Choice]
+        self, engine: Engine, options: ServerConfig, unfinished: Collection[Choice]
     ) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._unfinished = unfinished
@@ -61,7 +61,7 @@ class Metrics:
         cache = {
             "engine": "0",
             "block_size": pool.page_tokens,
-            "cache_dtype": engine.options.kv_cache_dtype,
+            "cache_dtype": engine.cache_config.kv_cache_dtype,
             "num_gpu_blocks": pool.pages,
             "enable_prefix_caching": pool.prefix_caching,
             "kv_cache_size_tokens": pool.pages * pool.page_tokens,

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 
 from plancha.errors import PlanchaError, first_line
+from plancha.server.config import ServerConfig
 from plancha.server.errors import UnavailableError
 from plancha.server.metrics import Metrics
-from plancha.server.options import ServerOptions
 from plancha.text.choice import Choice, Delta
 from plancha.text.generator import Generator
 
@@ -26,7 +26,7 @@ _BACKLOG_TURN = 64
 class Runner:
     """The engine never waits for a reader: each request's deltas pile up in its own queue."""
 
-    def __init__(self, generator: Generator, options: ServerOptions) -> None:
+    def __init__(self, generator: Generator, options: ServerConfig) -> None:
         self.is_draining = False
         self.admitted = 0  # sequences, from their arrival until their last byte is sent
         self._generator = generator

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from plancha.engine.adapters import Adapter, LoRARequest
 from plancha.errors import RequestError, brief
+from plancha.server.config import ServerConfig
 from plancha.server.errors import Json, NotFoundError
 from plancha.server.helpers import Helpers
-from plancha.server.options import ServerOptions
 from plancha.server.response_store import ResponseStore
 from plancha.server.runner import Runner
 from plancha.text.choice import Choice
@@ -18,7 +18,7 @@ MAX_ADAPTERS = 4096
 
 
 class Service:
-    def __init__(self, generator: Generator, options: ServerOptions) -> None:
+    def __init__(self, generator: Generator, options: ServerConfig) -> None:
         self.generator = generator
         self.options = options
         self.runner = Runner(generator, options)
@@ -86,7 +86,7 @@ class Service:
             "permission": [],
         }
         places: list[tuple[str, str, str | None]] = [
-            (name, self.options.root, None) for name in names
+            (name, self.options.source, None) for name in names
         ]
         places += [(name, each.lora_path, names[0]) for name, each in self._adapters.copy().items()]
         return [

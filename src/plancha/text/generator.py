@@ -9,22 +9,17 @@ from typing import TYPE_CHECKING, Any
 from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.engine import Engine
-from plancha.engine.loader import open_network, start_engine
 from plancha.engine.masks import Constraint, Masks
-from plancha.engine.options import EngineOptions
 from plancha.engine.params import SamplingParams
 from plancha.engine.request import Event, Request
-from plancha.engine.speculation.config import SpeculativeConfig
 from plancha.errors import ModelError, PromptTooLongError, RequestError, first_line
-from plancha.machine import dismiss_workers
 from plancha.text.choice import Choice, Delta
-from plancha.text.drafting import open_draft, start_speculator
 from plancha.text.long_text import encode_in_pieces, estimate_excess
 from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
-from plancha.text.vocabulary import Vocabulary, read_vocabulary
-from plancha.weights.checkpoint import Checkpoint, open_tokenizer
+from plancha.text.vocabulary import Vocabulary
+from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -75,44 +70,9 @@ class Generator:
         self._checkpoint = checkpoint
         self._choices: dict[Request, Choice] = {}
 
-    @classmethod
-    def load(cls, model: str, options: EngineOptions) -> "Generator":
-        only_pools = options.runner == "pooling"
-        speculation = (
-            None
-            if options.speculative_config is None
-            else SpeculativeConfig.read(options.speculative_config)
-        )
-        if options.is_on_ray and speculation and speculation.method == "draft_model":
-            raise ModelError("a model that is split over workers cannot use a draft model")
-        try:
-            checkpoint, network = open_network(model, options)
-            vocabulary = read_vocabulary(
-                open_tokenizer(options.tokenizer) if options.tokenizer else checkpoint
-            )
-            defaults = _sampling_defaults(checkpoint.generation_config())
-            end_tokens = checkpoint.end_tokens() | vocabulary.end_tokens()
-            draft = open_draft(speculation, vocabulary.tokenizer)
-            if options.is_on_ray:
-                from plancha.backends.cluster.loader import start_cluster_engine
-
-                engine = start_cluster_engine(model, network, end_tokens, options)
-            else:
-                engine = start_engine(
-                    network, end_tokens, options, config=checkpoint.config, draft=draft
-                )
-            if speculation:
-                engine.speculator = start_speculator(speculation, engine, draft)
-        except OSError as error:
-            raise ModelError(f"cannot read {model}: {first_line(error)}") from error
-        dismiss_workers()
-        if "max_tokens" in defaults:
-            defaults["max_tokens"] = min(defaults["max_tokens"], engine.max_model_len)
-        return cls(engine, vocabulary, defaults, checkpoint, only_pools=only_pools)
-
     def override_defaults(self, settings: Settings) -> None:
         """Unlike the model's own, a `max_new_tokens` given here is also a ceiling."""
-        defaults = _sampling_defaults(settings)
+        defaults = sampling_defaults(settings)
         if "max_tokens" in defaults:
             defaults["max_tokens"] = self.output_ceiling = min(
                 defaults["max_tokens"], self.engine.max_model_len
@@ -281,7 +241,7 @@ class Generator:
         return GrammarCompiler(self.tokenizer, self._vocab_size, self.engine.end_tokens)
 
 
-def _sampling_defaults(config: Settings) -> dict[str, Any]:
+def sampling_defaults(config: Settings) -> dict[str, Any]:
     defaults = {name: config.values[name] for name in MODEL_DEFAULTS if name in config}
     if "max_new_tokens" in config:
         defaults["max_tokens"] = config.size("max_new_tokens")

@@ -145,4 +145,4 @@ def replay(engine: Engine, requests: Sequence[Request], rate: float) -> Replay:
 
 
 def _retention(engine: Engine, prompt: int) -> Retention:
-    return retention_for(engine.options.kv_policy, engine.options.kv_budget, prompt)
+    return retention_for(engine.cache_config.kv_policy, engine.cache_config.kv_budget, prompt)

@@ -67,6 +67,12 @@ class ClusterBackend:
         self._pings = self._pings or self._ping()
         return self._failure
 
+    def close(self) -> None:
+        if ray.is_initialized():  # or killing would start it again
+            for stage in self.stages:
+                for worker in stage:
+                    ray.kill(worker)
+
     def _ping(self) -> list[Any]:
         return [worker.ping.remote() for stage in self.stages for worker in stage]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plancha.kv.peer_protocol import Address
+from plancha.address import Address
 from plancha.weights.formats import Floats
 
 TOKEN_BYTES = 32

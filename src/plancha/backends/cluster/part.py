@@ -9,8 +9,7 @@ from plancha.backends.cluster.shards import Shard, share
 from plancha.backends.cluster.stages import keep_layers
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.trace import Trace
-from plancha.backends.kv_layout import KvLayout
-from plancha.engine.options import EngineOptions
+from plancha.backends.loading import Workload
 from plancha.graph.ops import Model
 from plancha.weights.formats import Floats
 
@@ -18,17 +17,11 @@ from plancha.weights.formats import Floats
 class Part:
     """No weight is read until `load`."""
 
-    def __init__(
-        self,
-        model: Model,
-        options: EngineOptions,
-        layout: KvLayout,
-        place: tuple[int, int],
-        host: str,
-    ) -> None:
-        (stage, rank), ranks = place, options.tensor_parallel_size
+    def __init__(self, model: Model, workload: Workload, place: tuple[int, int], host: str) -> None:
+        device, layout = workload.device, workload.layout
+        (stage, rank), ranks = place, device.tensor_parallel_size
         whole, self.mesh = Trace(model), Mesh(host, rank)
-        layers = share(len(whole.states), stage, options.pipeline_parallel_size)
+        layers = share(len(whole.states), stage, device.pipeline_parallel_size)
         self._outputs: dict[str, range] = {}
         if ranks > 1:
             model = shard = Shard(model, whole, rank, ranks, self.mesh.gather)
@@ -41,7 +34,7 @@ class Part:
             self.trace.narrow(self.trace.ops[:-1])  # only the first rank samples
             self.trace.vocab_size = whole.vocab_size
         keep_layers(self.trace, layers, self._receive, self._send)
-        self._max_tokens = options.step_tokens
+        self._max_tokens = workload.step_tokens
         self._is_last = layers.stop == len(whole.states)
 
     def load(self, pages: int, threads: int, instruction_set: str) -> None:

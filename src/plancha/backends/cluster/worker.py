@@ -1,6 +1,7 @@
 """One part of a model, in a Ray actor."""
 
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,19 +11,20 @@ import ray
 
 from plancha import machine
 from plancha._native import instruction_sets
+from plancha.address import Address
 from plancha.backends.batch import Batch, Sample
 from plancha.backends.cluster.part import Part
-from plancha.backends.kv_layout import KvLayout
-from plancha.engine.loader import open_network
-from plancha.engine.options import EngineOptions
-from plancha.engine.sizing import Needs
-from plancha.kv.peer_protocol import Address
+from plancha.backends.loading import Workload
+from plancha.backends.sizing import Needs
+from plancha.models.loading import load_model
+from plancha.weights.config import ModelConfig
 from plancha.weights.formats import Floats
 
 
 class Survey(NamedTuple):
     needs: Needs
     node: str
+    hostname: str
     memory: int
     threads: int
     instruction_sets: list[str]
@@ -32,24 +34,25 @@ class Survey(NamedTuple):
 class Worker:
     def survey(
         self,
-        model: str,
-        options: EngineOptions,
-        layout: KvLayout,
+        source: str,
+        config: ModelConfig,
+        workload: Workload,
         place: tuple[int, int],
         environment: Mapping[str, str],
     ) -> Survey:
         """Work out its part, without reading any weight yet."""
         os.environ.update(environment)
-        _, network = open_network(model, options)
-        self._part = part = Part(network, options, layout, place, ray.util.get_node_ip_address())
+        network = load_model(source, config).network
+        self._part = part = Part(network, workload, place, ray.util.get_node_ip_address())
         # Every adapter that is in use has a place, however few the server keeps besides.
-        self._adapter = lru_cache(options.max_loras + options.max_num_seqs)(
+        self._adapter = lru_cache(workload.max_loras + workload.max_num_seqs)(
             lambda reference: part.prepare_adapter(ray.get(reference))
         )
-        activations = part.trace.activation_bytes(options.step_tokens)
+        activations = part.trace.activation_bytes(workload.step_tokens)
         return Survey(
             Needs(part.trace.weight_bytes, part.trace.page_bytes, working_bytes=activations),
             ray.get_runtime_context().get_node_id(),
+            socket.gethostname(),
             machine.available_memory(),
             machine.usable_threads(),
             instruction_sets(),

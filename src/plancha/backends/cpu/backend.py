@@ -53,23 +53,24 @@ class CpuBackend:
         max_tokens: int,
         threads: int,
         instruction_set: str,
-        schedule: str = "default",
-        partner: "CpuBackend | None" = None,
+        schedule: str | Schedule = "default",
+        thread_pools: dict[int, Threads] | None = None,
         slow_folder: Path | None = None,
     ) -> None:
-        """It shares a partner's threads, which would otherwise spin on the cores that it needs."""
+        """`thread_pools` are by size, and are shared with other back ends."""
         self.pages = pages
         self.kv_bytes = pages * trace.page_bytes
         self.page_bytes = trace.page_bytes
         self.layers = trace.layers
         self.last_seconds = 0.0  # that the last step spent in native code
         self.schedule_path = schedule_path(trace, instruction_set, threads)
-        chosen = partner.schedule if partner else choose_schedule(schedule, self.schedule_path)
+        if isinstance(schedule, str):
+            schedule = choose_schedule(schedule, self.schedule_path)
         self._ops = trace.ops
         self._max_tokens = max_tokens
         self._allowed_threads = threads
         self._instruction_set = instruction_set
-        self._threads: dict[int, Threads] = partner._threads if partner else {}
+        self._threads = {} if thread_pools is None else thread_pools
         self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
         slow_bytes = pages * trace.kv.slow_page.size
         slow = (
@@ -89,7 +90,7 @@ class CpuBackend:
             self._buffers.get(value, np.empty((self._max_tokens, 0), np.float32))
             for value in (trace.logits, trace.hidden or trace.logits)
         )
-        self.use(chosen)
+        self.use(schedule)
 
     def use(self, schedule: Schedule) -> None:
         def place(argument: object) -> object:

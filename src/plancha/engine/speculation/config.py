@@ -1,10 +1,12 @@
 """vLLM's `speculative_config`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from plancha.capabilities import Feature, FromPolicy
 from plancha.errors import ModelError, brief
+from plancha.flags import PartConfig, flag, json_object
 from plancha.weights.settings import Settings
 
 MAX_DRAFT_TOKENS = 64
@@ -22,14 +24,31 @@ _KEYS = {
 _USUAL_TOKENS = {"ngram": 11, "suffix": 24, "draft_model": 5}
 
 
+@dataclass(frozen=True, kw_only=True)
+class SpeculationConfig(PartConfig):
+    speculative_config: Mapping[str, Any] | None = flag(
+        None, "How to guess tokens ahead.", parse=json_object, page="speculation.md"
+    )
+
+    def __post_init__(self) -> None:
+        self.drafting()
+
+    def drafting(self) -> "Drafting | None":
+        return None if (values := self.speculative_config) is None else Drafting.read(values)
+
+    def features(self) -> Iterator[Feature]:
+        if self.speculative_config is not None:
+            yield Feature("speculation", [FromPolicy.ROLLBACK])
+
+
 @dataclass(frozen=True)
-class SpeculativeConfig:
+class Drafting:
     method: str
     tokens: int  # the most in one draft
     settings: Settings
 
     @classmethod
-    def read(cls, values: Mapping[str, Any]) -> "SpeculativeConfig":
+    def read(cls, values: Mapping[str, Any]) -> "Drafting":
         if not isinstance(values, Mapping):
             raise ModelError(f"speculative_config must be a mapping, not {brief(values)}")
         settings = Settings("speculative_config", values)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import chain, tee
 from typing import Any
 
+from plancha.address import Address
 from plancha.engine.params import SamplingParams, logprob_count
 from plancha.errors import RequestError, brief
-from plancha.kv.peer_protocol import Address
 from plancha.server.beam_search import CANDIDATES_PER_BEAM
 from plancha.server.protocols.schemas import ChatBody, Conversation, GenerationBody
 from plancha.server.protocols.truncation import Prompt, encode_all
@@ -180,7 +180,7 @@ def _check_beams(
     most = service.generator.engine.max_logprobs // CANDIDATES_PER_BEAM
     if params.n > most or params.max_tokens == 0:
         clashes.append(f"n above {most}, which is half of --max-logprobs, or max_tokens of 0")
-    if (policy := service.generator.engine.options.kv_policy) != "full":
+    if (policy := service.generator.engine.cache_config.kv_policy) != "full":
         clashes.append(f"--kv-policy {policy}")
     if clashes:
         raise RequestError(f"beam search cannot be used with {clashes[0]}", "use_beam_search")

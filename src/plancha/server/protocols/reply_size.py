@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from plancha.engine.options import EngineOptions
+from plancha.engine.config import SchedulerConfig
 from plancha.engine.params import SamplingParams
 from plancha.errors import RequestError
 from plancha.server.service import Service
@@ -68,7 +68,7 @@ def _per_token(params: SamplingParams) -> int:
 
 def _limit(service: Service) -> int:
     """The most logprobs in one reply. It grows with --max-logprobs."""
-    usual = EngineOptions.max_logprobs
+    usual = SchedulerConfig.max_logprobs
     return MAX_REPLY_LOGPROBS * max(usual, service.generator.engine.max_logprobs) // usual
 
 

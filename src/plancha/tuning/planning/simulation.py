@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from plancha.backends.kv_layout import PAGE_TOKENS
-from plancha.engine.options import EngineOptions
+from plancha.engine.config import SchedulerConfig
 from plancha.engine.pacer import Pacer
 from plancha.engine.scheduler import Scheduler, Sequence
 from plancha.kv.pool import PagePool
@@ -24,7 +24,7 @@ class Job(NamedTuple):
 class Replica:
     steps: StepModel
     pages: int
-    max_sequences: int = EngineOptions.max_num_seqs
+    max_sequences: int = SchedulerConfig.max_num_seqs
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from plancha.backends.kv_layout import PAGE_TOKENS
-from plancha.engine.options import EngineOptions
+from plancha.backends.loading import Workload
 from plancha.errors import ModelError
 from plancha.progress import format_bytes
 
@@ -29,26 +29,25 @@ class Needs(NamedTuple):
 
 class Room(NamedTuple):
     available: int
-    promised: int = 0
+    promised: int = 0  # to other models
 
 
-def size_pool(
-    max_positions: int, needs: Needs, room: Room, options: EngineOptions
-) -> tuple[int, int]:
+def size_pool(max_positions: int, needs: Needs, room: Room, workload: Workload) -> tuple[int, int]:
     """The number of KV pages and the context length."""
-    context = options.max_model_len or max_positions
+    context = workload.max_model_len or max_positions
     if context > max_positions:
         raise ModelError(f"max_model_len is {context}, but the model allows {max_positions}")
-    available = int(room.available * (options.gpu_memory_utilization or 1)) - room.promised
+    available = max(0, int(room.available * (workload.gpu_memory_utilization or 1)) - room.promised)
     working = OVERHEAD_BYTES + needs.working_bytes
     spare = available - needs.weight_bytes - working
-    kv_bytes = options.kv_cache_memory_bytes
+    kv_bytes = workload.kv_cache_memory_bytes
     if spare < (kv_bytes or needs.page_bytes):
+        others = f", beside other models' {format_bytes(room.promised)}" if room.promised else ""
         raise ModelError(
             f"the weights ({format_bytes(needs.weight_bytes)}), "
             f"the KV cache ({format_bytes(kv_bytes or needs.page_bytes)}) and working space "
             f"({format_bytes(working)}) do not fit the {format_bytes(available)} "
-            "of memory that is available"
+            f"of memory that is available{others}"
         )
 
     context_pages = -(-context // PAGE_TOKENS)
@@ -56,13 +55,13 @@ def size_pool(
         # The share gives way to one whole context, if the user has asked for that length.
         least = (
             min(context_pages * needs.page_bytes, spare)
-            if options.max_model_len
+            if workload.max_model_len
             else needs.page_bytes
         )
-        kv_bytes = spare if options.gpu_memory_utilization else max(int(spare * _KV_SHARE), least)
+        kv_bytes = spare if workload.gpu_memory_utilization else max(int(spare * _KV_SHARE), least)
     tiers = [("KV cache", kv_bytes, needs.page_bytes)]
     if slow_bytes := needs.slow_page_bytes:
-        tiers.append(("kv_disk_bytes", options.kv_disk_bytes, slow_bytes))
+        tiers.append(("kv_disk_bytes", workload.kv_disk_bytes, slow_bytes))
     what, size, page_bytes = min(tiers, key=lambda tier: tier[1] // tier[2])
     if (pages := size // page_bytes) >= context_pages:
         return pages, context
@@ -70,7 +69,7 @@ def size_pool(
         f"a context of {context} tokens needs {format_bytes(context_pages * page_bytes)} "
         f"of {what}, but there is {format_bytes(size)}"
     )
-    if options.max_model_len or not pages:
+    if workload.max_model_len or not pages:
         raise ModelError(shortage)
     logger.warning("Lowering max_model_len to %d: %s", pages * PAGE_TOKENS, shortage)
     return pages, pages * PAGE_TOKENS

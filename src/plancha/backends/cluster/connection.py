@@ -7,7 +7,6 @@ import secrets
 import site
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 from plancha.errors import ModelError, first_line
@@ -36,8 +35,6 @@ def private_ray_environment(home: Path) -> dict[str, str]:
 
 def connect(address: str | None) -> None:
     """A program that has already called ray.init keeps its own cluster."""
-    if not find_spec("ray"):
-        raise ModelError("splitting a model needs an extra: pip install 'plancha[ray]'")
     address = address or os.environ.get("RAY_ADDRESS")
     if not (address or _is_connected()):
         displaced["HOME"] = str(Path.home())

@@ -1,8 +1,7 @@
 import pytest
 
 from plancha import LLM, ModelError, RequestError, machine
-from plancha.engine.options import EngineOptions
-from plancha.text.generator import Generator
+from tests.support.loading import load_generator
 from tests.support.models import write_model
 
 PAGE_BYTES = 20 << 10  # two layers of two heads, with padding
@@ -10,13 +9,13 @@ PAGE_BYTES = 20 << 10  # two layers of two heads, with padding
 
 def test_the_pool_follows_the_memory_that_is_available(tiny_model, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 356 << 20)
-    pool_bytes = Generator.load(str(tiny_model), EngineOptions()).engine.backend.pages * PAGE_BYTES
+    pool_bytes = load_generator(tiny_model).engine.backend.pages * PAGE_BYTES
     assert 48 << 20 < pool_bytes <= 50 << 20
 
 
 def test_a_share_of_memory_covers_the_weights_and_the_pool(tiny_model, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 712 << 20)
-    engine = Generator.load(str(tiny_model), EngineOptions(gpu_memory_utilization=0.5)).engine
+    engine = load_generator(tiny_model, gpu_memory_utilization=0.5).engine
     assert 97 << 20 < engine.backend.pages * PAGE_BYTES <= 99 << 20
 
 
@@ -25,8 +24,8 @@ def test_the_logits_of_a_whole_step_are_set_aside(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "available_memory", lambda: 400 << 20)
 
     def pool_bytes(rows):
-        options = EngineOptions(gpu_memory_utilization=1, max_num_batched_tokens=rows)
-        return Generator.load(model, options).engine.backend.pages * PAGE_BYTES
+        generator = load_generator(model, gpu_memory_utilization=1, max_num_batched_tokens=rows)
+        return generator.engine.backend.pages * PAGE_BYTES
 
     assert 32 << 20 < pool_bytes(256) - pool_bytes(512) < 34 << 20
     with pytest.raises(ModelError, match="working space"):

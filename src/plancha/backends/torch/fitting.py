@@ -6,21 +6,28 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from plancha import machine
+from plancha.backends.config import DeviceConfig
+from plancha.backends.loading import LoadedBackend, Neighbours, Workload
+from plancha.backends.sizing import (
+    DRAFT_KV_SHARE,
+    OVERHEAD_BYTES,
+    Needs,
+    Room,
+    log_memory,
+    size_pool,
+)
 from plancha.backends.torch.backend import TorchBackend
 from plancha.backends.torch.graphs import graph_sizes
 from plancha.backends.torch.place import Place, choose_place, usable_devices
 from plancha.backends.torch.sampler import ROWS_AT_ONCE
 from plancha.backends.torch.trace import Trace
-from plancha.engine.options import EngineOptions
-from plancha.engine.sizing import DRAFT_KV_SHARE, OVERHEAD_BYTES, Needs, Room, log_memory, size_pool
 from plancha.errors import ModelError, first_line
-from plancha.graph.ops import Model
+from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
 from plancha.weights.settings import Settings
 
@@ -34,62 +41,59 @@ _ACTIVATION_BYTES = 24
 _SAMPLING_BYTES = 64
 
 
-class Loaded(NamedTuple):
-    backend: TorchBackend
-    context: int
-    options: EngineOptions  # with the device's own defaults
-
-
-def finds_gpu() -> bool:
-    """Whether there is one to take unasked. Metal never is, as it expands quantised weights."""
+def probe(device: DeviceConfig) -> None:
+    if device.asks_for_torch:
+        with _explained("the GPU"):
+            choose_place(device.device, device.dtype, Settings("", {}))
+        return
+    # Metal is never taken unasked, as it expands quantised weights.
     # A driver that is too old is reported in a warning, which belongs in the one line that we log.
     with warnings.catch_warnings(record=True) as remarks, _explained("cuda"):
         warnings.simplefilter("always")
         is_found = "cuda" in usable_devices()
-    if remarks and not is_found:
-        raise ModelError(f"PyTorch cannot use it: {remarks[0].message}".splitlines()[0])
-    return is_found
+    if not is_found:
+        remark = f": {remarks[0].message}" if remarks else ""
+        raise ModelError(f"PyTorch cannot use it{remark}".splitlines()[0])
 
 
-def load(
-    model: Model,
-    config: Settings,
-    options: EngineOptions,
-    draft: Model | None,
-    partner: TorchBackend | None,
-) -> Loaded:
+def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
+    device, draft, target = workload.device, neighbours.draft, neighbours.target
     with _explained("the GPU"):
-        place = partner.place if partner else choose_place(options.device, options.dtype, config)
-    threads = options.threads or machine.usable_threads()
+        place = (
+            target.place
+            if isinstance(target, TorchBackend)
+            else choose_place(device.device, device.dtype, model.checkpoint.config)
+        )
+    threads = device.threads or machine.usable_threads()
     if place.device.type == "cpu":
         torch.set_num_threads(threads)
-    if place.is_cuda and not options.max_num_batched_tokens:
-        options = replace(options, max_num_batched_tokens=_CUDA_STEP_TOKENS)
+    if place.is_cuda and not workload.max_num_batched_tokens:
+        workload = replace(workload, max_num_batched_tokens=_CUDA_STEP_TOKENS)
 
     with _explained(place.device):
-        trace = Trace(model, place, options.kv_layout())
-        needs = _needs(trace, options)
-        guest = _needs(Trace(draft, place), options) if draft else None
-        room = _room(place, options, needs, guest, partner)
+        trace = Trace(model.network, place, workload.layout)
+        needs = _needs(trace, workload)
+        guest = _needs(Trace(draft, place), workload) if draft else None
+        room = _room(place, workload, needs, guest, neighbours.reserved_bytes)
         # All of a GPU's room is the cache's, as nothing else there needs it.
-        sized = replace(options, gpu_memory_utilization=1) if place.is_cuda else options
-        pages, context = size_pool(model.max_positions, needs, room, sized)
+        sized = replace(workload, gpu_memory_utilization=1) if place.is_cuda else workload
+        pages, context = size_pool(model.network.max_positions, needs, room, sized)
         backend = TorchBackend(trace, pages=pages, threads=threads)
-        if rows := _graph_rows(place, options):
+        if rows := _graph_rows(place, workload):
             logger.info(
                 "Compiling kernels and capturing CUDA graphs; the first start takes longest"
             )
             backend.capture(rows, context)
         if place.uses_triton:
-            backend.warm_up(options.step_tokens)
-        if not backend.is_invariant(options.step_tokens, context):
+            backend.warm_up(workload.step_tokens)
+        if not backend.is_invariant(workload.step_tokens, context):
             raise ModelError(
                 f"{place} gave other bits for a prompt in pieces than for the same prompt whole, "
                 "so answers would depend on the batch; try another dtype, or the cpu back end"
             )
         if np.isnan(backend.logits).any():  # which would have the same bits every time
             raise ModelError(f"{place} gave logits that are not numbers; try another dtype")
-    if not partner:
+    if not target:
         logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
     logger.info("Kernels: %s", place)
     formats = (
@@ -97,7 +101,8 @@ def load(
         for stack, matrix in trace.matrices.items()
     )
     log_memory(needs, formats, pages, context)
-    return Loaded(backend, context, options)
+    reserved = backend.kv_bytes if place.device.type == "cpu" else 0
+    return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, reserved)
 
 
 def release_memory() -> None:
@@ -123,19 +128,19 @@ def _explained(device: torch.device | str) -> Iterator[None]:
         raise ModelError(f"cannot start on {device}: {first_line(error)}") from error
 
 
-def _graph_rows(place: Place, options: EngineOptions) -> int:
-    if not place.uses_triton or options.enforce_eager:
+def _graph_rows(place: Place, workload: Workload) -> int:
+    if not place.uses_triton or workload.device.enforce_eager:
         return 0
-    if options.speculative_config is not None:
-        return options.step_tokens
-    return min(options.max_num_seqs, options.step_tokens)
+    if workload.speculates:
+        return workload.step_tokens
+    return min(workload.max_num_seqs, workload.step_tokens)
 
 
-def _needs(trace: Trace, options: EngineOptions) -> Needs:
-    tokens, vocabulary = options.step_tokens, trace.logits.width
+def _needs(trace: Trace, workload: Workload) -> Needs:
+    tokens, vocabulary = workload.step_tokens, trace.logits.width
     # Scoring a prompt takes logits for a whole step, and plain ops copy them.
     logit_rows = tokens * (1 if trace.place.uses_triton else 2)
-    logit_rows += sum(graph_sizes(_graph_rows(trace.place, options)))
+    logit_rows += sum(graph_sizes(_graph_rows(trace.place, workload)))
     working = tokens * trace.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
     working += min(tokens, ROWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
     return Needs(trace.weight_bytes, trace.cache.page_bytes, working_bytes=working)
@@ -143,19 +148,19 @@ def _needs(trace: Trace, options: EngineOptions) -> Needs:
 
 def _room(
     place: Place,
-    options: EngineOptions,
+    workload: Workload,
     needs: Needs,
     guest: Needs | None,
-    partner: TorchBackend | None,
+    reserved_bytes: int,
 ) -> Room:
     """`guest` is what a draft model will need, once this one has been loaded."""
     if place.is_cuda:
-        available = _cuda_room(options)
+        available = _cuda_room(workload)
     elif place.device.type == "mps":
         spare = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         available = min(spare, machine.available_memory())
-    else:  # where a partner's cache is still untouched, and so counts as free
-        available = machine.available_memory() - (partner.kv_bytes if partner else 0)
+    else:
+        available = machine.available_memory() - reserved_bytes
     if not guest:
         return Room(available)
     promised = guest.weight_bytes + guest.working_bytes + OVERHEAD_BYTES
@@ -164,14 +169,14 @@ def _room(
     return Room(available, promised + int(caches * share))
 
 
-def _cuda_room(options: EngineOptions) -> int:
+def _cuda_room(workload: Workload) -> int:
     """As in vLLM, the share is of the card's whole memory, and a cache size overrides it."""
     release_memory()
     free, total = torch.cuda.mem_get_info()
-    if options.kv_cache_memory_bytes:
+    if workload.kv_cache_memory_bytes:
         return free
-    wanted = int(total * (options.gpu_memory_utilization or _CUDA_SHARE))
-    if options.gpu_memory_utilization and wanted > free:
+    wanted = int(total * (workload.gpu_memory_utilization or _CUDA_SHARE))
+    if workload.gpu_memory_utilization and wanted > free:
         raise ModelError(
             f"gpu_memory_utilization asks for {format_bytes(wanted)} of the GPU's "
             f"{format_bytes(total)}, but only {format_bytes(free)} is free"

@@ -8,11 +8,10 @@ from click.testing import CliRunner
 
 from plancha import LLM, ModelError, machine
 from plancha.backends.cpu.backend import CpuBackend
-from plancha.backends.torch import place
+from plancha.backends.torch import fitting, place
 from plancha.backends.torch.backend import TorchBackend
 from plancha.backends.torch.plain import rows
 from plancha.cli import plancha
-from plancha.engine import torch_loader
 from plancha.weights.settings import Settings
 from tests.support.engine_checks import engine_of
 
@@ -22,10 +21,8 @@ def gpu(monkeypatch):
     """A machine that seems to have one. What is sent there runs on the CPU."""
     monkeypatch.delenv("PLANCHA_NO_GPU")
     monkeypatch.setattr(machine, "may_have_gpu", lambda: True)
-    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["cuda", "cpu"])
-    monkeypatch.setattr(
-        torch_loader, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest)
-    )
+    monkeypatch.setattr(fitting, "usable_devices", lambda: ["cuda", "cpu"])
+    monkeypatch.setattr(fitting, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest))
 
 
 def backend_of(model, **options):
@@ -54,17 +51,17 @@ def test_a_gpu_is_passed_over_by_the_variable_or_without_the_extra(tiny_model, g
 
 def test_what_only_the_cpu_can_do_goes_there_aloud(tiny_model, gpu, caplog):
     assert backend_of(tiny_model, kv_policy="h2o") is CpuBackend
-    assert "not on the GPU: the torch back end has no kv_policy h2o" in caplog.text
+    assert "not on the GPU: kv_policy h2o cannot be used with the torch back end" in caplog.text
 
 
 def test_a_gpu_that_pytorch_cannot_use_is_passed_over_aloud(tiny_model, gpu, monkeypatch, caplog):
-    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["cpu"])
+    monkeypatch.setattr(fitting, "usable_devices", lambda: ["cpu"])
     assert backend_of(tiny_model) is CpuBackend
     assert "not on the GPU: PyTorch cannot use it" in caplog.text
 
 
 def test_metal_is_taken_only_when_asked_for(tiny_model, gpu, monkeypatch):
-    monkeypatch.setattr(torch_loader, "usable_devices", lambda: ["mps", "cpu"])
+    monkeypatch.setattr(fitting, "usable_devices", lambda: ["mps", "cpu"])
     assert backend_of(tiny_model) is CpuBackend
     assert backend_of(tiny_model, backend="torch") is TorchBackend
 
@@ -85,9 +82,9 @@ def warn_of_the_driver():
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "reason"),
     [
-        (torch_loader, "usable_devices", warn_of_the_driver, "driver on your system is too old"),
-        (torch_loader, "usable_devices", fail, "no kernel image"),
-        (torch_loader, "choose_place", fail, "no kernel image"),
+        (fitting, "usable_devices", warn_of_the_driver, "driver on your system is too old"),
+        (fitting, "usable_devices", fail, "no kernel image"),
+        (fitting, "choose_place", fail, "no kernel image"),
         (TorchBackend, "run", fail, "no kernel image"),
         (TorchBackend, "is_invariant", lambda *_: False, "would depend on the batch"),
         (TorchBackend, "logits", property(not_numbers), "not numbers"),
@@ -120,19 +117,19 @@ def test_the_cpus_own_tools_keep_to_it(tiny_model, gpu):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"kv_policy": "h2o"}, "torch back end has no kv_policy h2o"),
-        ({"kv_policy": "infinigen", "kv_calibration": "f", "kv_disk_dir": "d"}, "no kv_policy inf"),
-        ({"kv_cache_dtype": "int4-kmeans", "kv_calibration": "f"}, "no kv_cache_dtype int4-kmeans"),
-        ({"kv_cache_dtype": "int4-hessian", "kv_calibration": "f"}, "no kv_cache_dtype int4-hess"),
-        ({"kv_statistics": True}, "has no kv_statistics"),
-        ({"tensor_parallel_size": 2}, "has no pipeline or tensor parallelism"),
-        ({"instruction_set": "avx2"}, "has no instruction_set"),
-        ({"schedule": "tuned.json"}, "has no tuned schedules"),
+        ({"kv_policy": "h2o"}, "h2o cannot be used with the torch back end"),
+        ({"kv_policy": "infinigen", "kv_calibration": "f", "kv_disk_dir": "d"}, "infinigen cannot"),
+        ({"kv_cache_dtype": "int4-kmeans", "kv_calibration": "f"}, "int4-kmeans cannot be"),
+        ({"kv_cache_dtype": "int4-hessian", "kv_calibration": "f"}, "int4-hessian cannot be"),
+        ({"kv_statistics": True}, "kv_statistics cannot be used with the torch"),
+        ({"tensor_parallel_size": 2}, "tensor parallelism cannot be used with the torch"),
+        ({"instruction_set": "avx2"}, "instruction_set cannot be used with the torch"),
+        ({"schedule": "tuned.json"}, "tuned schedule cannot be used with the torch"),
         ({"dtype": "int8"}, "dtype must be one of auto, bfloat16"),
         ({"device": "tpu"}, "device must be one of auto, cpu, cuda, mps"),
-        ({"backend": "cpu", "device": "cuda"}, "device cuda needs the torch back end"),
+        ({"backend": "cpu", "device": "cuda"}, "device cuda .* needs the torch back end"),
         ({"backend": "auto", "device": "cuda"}, "finds no cuda device"),
-        ({"backend": "cpu", "kv_host_bytes": 1 << 20}, "kv_host_bytes needs a GPU"),
+        ({"backend": "cpu", "kv_host_bytes": 1 << 20}, "kv_host_bytes .* needs a GPU"),
         ({"kv_host_bytes": 1}, "kv_host_bytes must lie between"),
         ({"kv_host_bytes": 1 << 49}, "kv_host_bytes must lie between"),
         ({"kv_host_bytes": 1 << 20, "enable_prefix_caching": False}, "needs prefix caching"),

@@ -1,0 +1,85 @@
+"""The settings that say what computes a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from plancha.capabilities import Feature, FromBackend, FromSetting
+from plancha.flags import PartConfig, flag, whole
+
+STEP_TOKENS = 256  # unless the device or the user says otherwise
+
+_GPU_PAGE = "gpu.md"
+_SPLIT_PAGE = "fleets.md#one-model-over-several-machines"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceConfig(PartConfig):
+    backend: str = flag(
+        "auto",
+        "`auto` takes `torch` if there is an NVIDIA GPU and the extra `gpu`.",
+        choices=("auto", "cpu", "torch"),
+        page=_GPU_PAGE,
+    )
+    device: str = flag(
+        "auto", "For the torch back end.", choices=("auto", "cpu", "cuda", "mps"), page=_GPU_PAGE
+    )
+    dtype: object = flag(  # a name, or one of PyTorch's types
+        "auto",
+        "Of weights and activations on the torch back end.",
+        metavar="auto|bfloat16|float16|float32",
+    )
+    enforce_eager: bool = flag(False, "Use no CUDA graphs.")
+    threads: int | None = flag(
+        None,
+        "Compute threads.",
+        parse=int,
+        rule=whole(1, 1024),
+        default_text="what affinity and quota allow",
+        page="serving.md#threads",
+    )
+    instruction_set: str | None = flag(
+        None,
+        "`avx512vnni`, `avx512`, `avxvnni`, `avx2`, `neon` or `portable`.",
+        metavar="NAME",
+        default_text="the best that this CPU has",
+    )
+    schedule: str = flag(
+        "auto",
+        "The kernels' schedule. `auto` takes what `plancha tune` has saved.",
+        metavar="auto|default|FILE",
+        page="measuring.md#schedules-plancha-tune",
+    )
+    pipeline_parallel_size: int = flag(
+        1, "Workers that share the layers out.", rule=whole(1, 256), page=_SPLIT_PAGE
+    )
+    tensor_parallel_size: int = flag(
+        1, "Workers that share each layer.", rule=whole(1, 64), page=_SPLIT_PAGE
+    )
+    ray_address: str | None = flag(
+        None, "The Ray cluster that runs the workers.", default_text="a local one"
+    )
+
+    @property
+    def is_split(self) -> bool:
+        return self.pipeline_parallel_size * self.tensor_parallel_size > 1
+
+    @property
+    def asks_for_torch(self) -> bool:
+        return self.backend == "torch" or (self.backend == "auto" and self._names_gpu)
+
+    @property
+    def _names_gpu(self) -> bool:
+        return self.device in ("cuda", "mps")
+
+    def features(self) -> Iterator[Feature]:
+        if self._names_gpu:
+            yield Feature(f"device {self.device}", [FromBackend.GPU])
+        if self.is_split:
+            name = "pipeline or tensor parallelism"
+            yield Feature(name, [FromBackend.WORKERS], [FromSetting.SPLIT])
+        if self.ray_address:
+            yield Feature("ray_address", [FromSetting.SPLIT])
+        if self.instruction_set:
+            yield Feature("instruction_set", [FromBackend.NATIVE_KERNELS])
+        if self.schedule not in ("auto", "default"):
+            yield Feature("a tuned schedule", [FromBackend.NATIVE_KERNELS])

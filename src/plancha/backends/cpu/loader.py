@@ -1,0 +1,85 @@
+"""Fitting a model to this machine's CPU and memory."""
+
+import logging
+
+from plancha import machine
+from plancha._native import instruction_sets
+from plancha.backends.batch import Backend
+from plancha.backends.config import DeviceConfig
+from plancha.backends.cpu.backend import CpuBackend
+from plancha.backends.cpu.trace import Trace
+from plancha.backends.loading import LoadedBackend, Neighbours, Workload
+from plancha.backends.sizing import Needs, Room, log_memory, size_pool
+from plancha.capabilities import Feature, FromBackend
+from plancha.errors import ModelError, brief
+from plancha.models.loading import LoadedModel
+from plancha.progress import format_bytes
+
+logger = logging.getLogger(__name__)
+
+
+def capabilities(device: DeviceConfig) -> Feature:
+    provides = [
+        FromBackend.ALL_HEADS,
+        FromBackend.ATTENTION_SCORES,
+        FromBackend.FITTED_CODING,
+        FromBackend.NATIVE_KERNELS,
+        FromBackend.TAPS,
+        FromBackend.WHOLE_PAGES,
+    ]
+    return Feature("the cpu back end", provides=provides, decides=FromBackend)
+
+
+def probe(device: DeviceConfig) -> None:
+    _check_instruction_set(device.instruction_set, instruction_sets())
+
+
+def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
+    device, target = workload.device, neighbours.target
+    instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
+    threads = device.threads or machine.usable_threads()
+    trace = Trace(model.network, workload.layout)
+    activations = trace.activation_bytes(workload.step_tokens)
+    needs = Needs(trace.weight_bytes, trace.page_bytes, trace.kv.slow_page.size, activations)
+    room = Room(machine.available_memory(), neighbours.reserved_bytes)
+    pages, context = size_pool(model.network.max_positions, needs, room, workload)
+    backend = CpuBackend(
+        trace,
+        pages=pages,
+        max_tokens=workload.step_tokens,
+        threads=threads,
+        instruction_set=instruction_set,
+        # A schedule sets the number of threads, so a draft model takes its target's.
+        schedule=target.schedule if isinstance(target, CpuBackend) else device.schedule,
+        thread_pools=neighbours.thread_pools,
+        slow_folder=workload.slow_folder,
+    )
+    warn_of_gpu_options(device)
+    logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
+    log_memory(needs, (matrix.format.name for matrix in trace.matrices), pages, context)
+    if needs.slow_page_bytes:
+        size = format_bytes(pages * needs.slow_page_bytes)
+        logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)
+    return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, backend.kv_bytes)
+
+
+def release(backend: Backend) -> None:
+    """It holds only memory, which goes with it."""
+
+
+def choose_instruction_set(wanted: str | None, usable: list[str]) -> str:
+    _check_instruction_set(wanted, usable)
+    if usable == ["portable"]:
+        logger.warning("There are no tuned kernels for this CPU; the portable ones are much slower")
+    return wanted or usable[0]
+
+
+def warn_of_gpu_options(device: DeviceConfig) -> None:
+    for name in ("dtype", "enforce_eager"):
+        if getattr(device, name) not in (None, getattr(DeviceConfig, name)):
+            logger.warning("%s has no effect on the cpu back end", name)
+
+
+def _check_instruction_set(wanted: str | None, usable: list[str]) -> None:
+    if wanted and wanted not in usable:
+        raise ModelError(f"this CPU has no {brief(wanted)} kernels; it has {', '.join(usable)}")

@@ -1,0 +1,70 @@
+"""What the runtime asks of a kind of back end, and what it gets."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from plancha._native import Threads
+from plancha.backends.batch import Backend
+from plancha.backends.config import STEP_TOKENS, DeviceConfig
+from plancha.backends.kv_layout import KvLayout
+from plancha.capabilities import Feature
+from plancha.graph.ops import Model
+from plancha.models.loading import LoadedModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What a back end must have room for. Most fields are the flags that have the same names."""
+
+    device: DeviceConfig
+    layout: KvLayout
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int | None
+    max_loras: int
+    speculates: bool
+    kv_cache_memory_bytes: int | None
+    gpu_memory_utilization: float | None
+    kv_disk_bytes: int
+    slow_folder: Path | None  # for the part of each page that a policy keeps on the disk
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or STEP_TOKENS
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What a back end shares this machine with."""
+
+    # By size. Two pools of one size would each spin on the cores that the other needs.
+    thread_pools: dict[int, Threads] = field(default_factory=dict)
+    # Other models' KV pools, which the system counts as free until they are written.
+    reserved_bytes: int = 0
+    draft: Model | None = None  # that will be loaded next
+    target: Backend | None = None  # that this one drafts for
+
+
+class LoadedBackend(NamedTuple):
+    backend: Backend
+    context: int  # the length that there is room for
+    step_tokens: int
+    kv_bytes: int  # on this machine
+    reserved_bytes: int  # those of them that are RAM, and are taken only as they are written
+
+
+class Loader(Protocol):
+    """A kind of back end. Each is a module that has these functions."""
+
+    def capabilities(self, device: DeviceConfig) -> Feature: ...
+
+    def probe(self, device: DeviceConfig) -> None:
+        """Refuse a machine that cannot run it, before any weight is fetched."""
+
+    def load(
+        self, model: LoadedModel, workload: Workload, neighbours: Neighbours
+    ) -> LoadedBackend: ...
+
+    def release(self, backend: Backend) -> None:
+        """Give back what dropping the back end would not."""

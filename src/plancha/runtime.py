@@ -1,0 +1,347 @@
+"""The one place that joins the parts: source, checkpoint, model, back end and engine."""
+
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, cast
+
+from plancha import machine
+from plancha._native import Threads
+from plancha.address import Address
+from plancha.backends.batch import LocalBackend
+from plancha.backends.calibration import Calibration
+from plancha.backends.cluster import loader as cluster_loader
+from plancha.backends.config import DeviceConfig
+from plancha.backends.cpu import loader as cpu_loader
+from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
+from plancha.backends.sizing import DRAFT_KV_SHARE
+from plancha.backends.torch import loader as torch_loader
+from plancha.capabilities import check
+from plancha.config import Config
+from plancha.engine.config import SchedulerConfig
+from plancha.engine.engine import Engine
+from plancha.engine.pipelined import PipelinedEngine
+from plancha.engine.speculation.config import Drafting
+from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.draft_model import ModelDrafter
+from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
+from plancha.engine.speculation.speculator import Drafter, Speculator
+from plancha.engine.tiers import Tiers
+from plancha.errors import ModelError, first_line
+from plancha.files import user_path
+from plancha.kv.config import CacheConfig
+from plancha.kv.disk import DiskStore, private_folder
+from plancha.kv.host import HostStore
+from plancha.kv.peer_server import PeerServer, listen
+from plancha.kv.peers import Peers
+from plancha.models.loading import LoadedModel, load_model
+from plancha.progress import format_bytes
+from plancha.text.generator import Generator, sampling_defaults
+from plancha.text.tokenizer import Tokenizer
+from plancha.text.vocabulary import read_vocabulary
+from plancha.weights.checkpoint import open_tokenizer
+from plancha.weights.config import ModelConfig
+
+if TYPE_CHECKING:
+    from plancha.backends.torch.backend import TorchBackend
+    from plancha.kv.events import KvEvents
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Holding:
+    """What one model has taken."""
+
+    cleanup: ExitStack
+    reserved_bytes: int = 0
+
+
+class Runtime:
+    """Holds models, which share its compute threads and this machine's memory."""
+
+    def __init__(self) -> None:
+        self._holdings: dict[Generator, _Holding] = {}
+        self._thread_pools: dict[int, Threads] = {}
+        self._loading = threading.Lock()  # each load must see what the last one took
+
+    def load(self, source: str, config: Config) -> Generator:
+        if config.device.pipeline_parallel_size > 1 and config.speculation.drafting():
+            raise ModelError("a pipeline cannot speculate")
+        loaders = _usable_loaders(config)
+        with self._loading, ExitStack() as cleanup:
+            holding = _Holding(cleanup)
+            try:
+                generator = self._assemble(source, config, loaders, holding)
+            except OSError as error:
+                raise ModelError(f"cannot read {source}: {first_line(error)}") from error
+            self._holdings[generator] = replace(holding, cleanup=cleanup.pop_all())
+        machine.dismiss_workers()
+        return generator
+
+    def unload(self, generator: Generator) -> None:
+        """End its threads and processes. Its memory goes once the caller has dropped it too."""
+        if holding := self._holdings.pop(generator, None):
+            holding.cleanup.close()
+        if not self._holdings:
+            self._thread_pools = {}
+
+    def close(self) -> None:
+        for generator in list(self._holdings):
+            self.unload(generator)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _assemble(
+        self, source: str, config: Config, loaders: list[Loader], holding: _Holding
+    ) -> Generator:
+        cache, drafting = config.cache, config.speculation.drafting()
+        # What can fail quickly comes before the long load.
+        workload, events = workload_of(config), _open_events(cache)
+        folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
+        listener = None
+        if cache.kv_peer_address:
+            listener = holding.cleanup.enter_context(listen(Address.parse(cache.kv_peer_address)))
+
+        model = load_model(source, config.model)
+        checkpoint, other = model.checkpoint, config.model.tokenizer
+        vocabulary = read_vocabulary(open_tokenizer(other) if other else checkpoint)
+        defaults = sampling_defaults(checkpoint.generation_config())
+        draft = _load_draft(drafting, vocabulary.tokenizer)
+
+        neighbours = replace(self._neighbours(holding), draft=draft.network if draft else None)
+        loader, loaded = _load_backend(loaders, model, workload, neighbours, holding)
+        scheduler = replace(config.scheduler, max_num_batched_tokens=loaded.step_tokens)
+        engine = (PipelinedEngine if config.device.pipeline_parallel_size > 1 else Engine)(
+            loaded.backend,
+            scheduler,
+            cache,
+            vocab_size=model.network.vocab_size,
+            max_model_len=loaded.context,
+            end_tokens=checkpoint.end_tokens() | vocabulary.end_tokens(),
+            events=events,
+        )
+        engine.failure = getattr(loaded.backend, "failure", engine.failure)
+        if cache.enable_prefix_caching and not cache.shares_pages:
+            logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
+        if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
+            engine.tier = _open_tiers(engine, cast(LocalBackend, loaded.backend), folder, listener)
+        if drafting:
+            drafter: Drafter
+            if draft:
+                small = self._load_draft_backend(draft, config, loader, loaded, holding)
+                own = Engine(
+                    small.backend,
+                    SchedulerConfig(
+                        max_num_seqs=scheduler.max_num_seqs,
+                        max_num_batched_tokens=small.step_tokens,
+                    ),
+                    CacheConfig(),
+                    vocab_size=draft.network.vocab_size,
+                    max_model_len=small.context,
+                    end_tokens=(),
+                )
+                drafter = ModelDrafter(own, _costs(small), engine.vocab_size)
+            else:
+                kind = NgramDrafter if drafting.method == "ngram" else SuffixDrafter
+                drafter = kind(drafting.settings)
+            logger.info("Speculation: %s, up to %d tokens", drafting.method, drafting.tokens)
+            engine.speculator = Speculator(drafter, drafting.tokens, _costs(loaded))
+
+        if "max_tokens" in defaults:
+            defaults["max_tokens"] = min(defaults["max_tokens"], loaded.context)
+        return Generator(
+            engine, vocabulary, defaults, checkpoint, only_pools=config.model.only_pools
+        )
+
+    def _load_draft_backend(
+        self,
+        draft: LoadedModel,
+        config: Config,
+        loader: Loader,
+        target: LoadedBackend,
+        holding: _Holding,
+    ) -> LoadedBackend:
+        """It runs beside its target, or on this machine's CPU if that is split over workers."""
+        logger.info("Draft model: %s", draft.source)
+        device, kv_bytes = config.device, int(target.kv_bytes * DRAFT_KV_SHARE)
+        own = Config.of(
+            enforce_eager=device.enforce_eager and loader is torch_loader,
+            threads=device.threads,
+            instruction_set=device.instruction_set,
+            max_num_seqs=config.scheduler.max_num_seqs,
+            max_num_batched_tokens=target.step_tokens,
+            kv_cache_memory_bytes=max(kv_bytes, 1 << 20) if kv_bytes else None,
+        )
+        loaders: list[Loader] = [cpu_loader if loader is cluster_loader else loader]
+        neighbours = replace(self._neighbours(holding), target=target.backend)
+        return _load_backend(loaders, draft, workload_of(own), neighbours, holding)[1]
+
+    def _neighbours(self, own: _Holding) -> Neighbours:
+        holdings = [own, *self._holdings.copy().values()]
+        return Neighbours(self._thread_pools, sum(each.reserved_bytes for each in holdings))
+
+
+# The one that `LLM` and the commands use.
+SHARED = Runtime()
+
+
+def release_memory() -> None:
+    """Hand the system what dropped models held."""
+    gc.collect()
+    if fitting := sys.modules.get("plancha.backends.torch.fitting"):
+        fitting.release_memory()
+
+
+def workload_of(config: Config) -> Workload:
+    cache, scheduler, path = config.cache, config.scheduler, config.cache.kv_calibration
+    calibration = Calibration.read(user_path(path)) if path else None
+    form = KV_FORMATS[cache.kv_cache_dtype]
+    folder = None
+    if cache.kv_disk_dir:
+        folder = private_folder(user_path(cache.kv_disk_dir) / "plancha-drafts")
+    return Workload(
+        device=config.device,
+        layout=KvLayout(form, cache.kv_policy, calibration, is_tapped=cache.kv_statistics),
+        max_model_len=config.model.max_model_len,
+        max_num_seqs=scheduler.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        max_loras=scheduler.max_loras,
+        speculates=config.speculation.speculative_config is not None,
+        kv_cache_memory_bytes=cache.kv_cache_memory_bytes,
+        gpu_memory_utilization=cache.gpu_memory_utilization,
+        kv_disk_bytes=cache.kv_disk_bytes,
+        slow_folder=folder if cache.has_slow_tier else None,
+    )
+
+
+def _candidates(device: DeviceConfig) -> list[Loader]:
+    """The best first. Unasked, a GPU is only tried, and the CPU takes what it cannot run."""
+    if device.asks_for_torch:
+        return [torch_loader]
+    if device.is_split:
+        return [cluster_loader]
+    is_left_open = device.backend == device.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
+    if is_left_open and torch_loader.is_worth_trying():
+        return [torch_loader, cpu_loader]
+    return [cpu_loader]
+
+
+def _usable_loaders(config: Config) -> list[Loader]:
+    usable, refusals = [], []
+    for loader in _candidates(config.device):
+        try:
+            check([loader.capabilities(config.device), *config.features()])
+            loader.probe(config.device)
+            usable.append(loader)
+        except ModelError as error:
+            refusals.append(error)
+    if not usable:
+        raise refusals[-1]
+    if refusals and usable == [cpu_loader]:
+        _warn_of_fallback(refusals[0])
+    return usable
+
+
+def _load_backend(
+    loaders: list[Loader],
+    model: LoadedModel,
+    workload: Workload,
+    neighbours: Neighbours,
+    holding: _Holding,
+) -> tuple[Loader, LoadedBackend]:
+    loader, *fallbacks = loaders
+    try:
+        loaded = loader.load(model, workload, neighbours)
+    except ModelError as error:
+        if not fallbacks:
+            raise
+        _warn_of_fallback(error)
+    else:
+        holding.cleanup.callback(loader.release, loaded.backend)
+        holding.reserved_bytes += loaded.reserved_bytes
+        return loader, loaded
+    release_memory()
+    return _load_backend(fallbacks, model, workload, neighbours, holding)
+
+
+def _warn_of_fallback(error: ModelError) -> None:
+    logger.warning("Running on the CPU, and not on the GPU: %s", str(error))
+
+
+def _load_draft(drafting: Drafting | None, tokenizer: Tokenizer) -> LoadedModel | None:
+    if not (drafting and drafting.method == "draft_model"):
+        return None
+    settings = drafting.settings
+    config = ModelConfig(
+        revision=settings.text("revision", "") or None,
+        quantization=settings.text("quantization", "") or None,
+    )
+    draft = load_model(settings.text("model"), config)
+    own = read_vocabulary(draft.checkpoint).tokenizer
+    # Related models differ in a few special tokens, which only makes a guess wrong now and then.
+    shared = range(min(own.size, tokenizer.size))
+    alike = sum(own.token_bytes(token) == tokenizer.token_bytes(token) for token in shared)
+    if alike < 0.95 * tokenizer.size:
+        raise ModelError(f"the draft model {draft.source} has another vocabulary than the main one")
+    return draft
+
+
+def _costs(loaded: LoadedBackend) -> StepCosts:
+    return StepCosts.measure(loaded.backend, loaded.step_tokens, loaded.context)
+
+
+def _open_events(cache: CacheConfig) -> "KvEvents | None":
+    if not cache.publishes_events:
+        return None
+    if not (find_spec("zmq") and find_spec("msgpack")):
+        raise ModelError("KV events need an extra: pip install 'plancha[events]'")
+    from plancha.kv.events import KvEvents
+
+    return KvEvents(cache.kv_events_config or {})
+
+
+def _open_tiers(
+    engine: Engine, backend: LocalBackend, folder: Path | None, listener: socket.socket | None
+) -> Tiers:
+    cache, host = engine.cache_config, None
+    # Hashing the weights takes seconds, and pages that stay in this process need no such name.
+    identity = backend.identity() if folder or cache.has_peers else b""
+    key, store, peers, address = cache.kv_peer_key or "", None, None, None
+    if cache.kv_host_bytes:
+        host = _open_host(cast("TorchBackend", backend), cache.kv_host_bytes)
+    if folder:
+        store = DiskStore(folder, cache.kv_disk_bytes, identity, backend.page_bytes)
+        logger.info("Disk tier: up to %s in %s", format_bytes(cache.kv_disk_bytes), folder)
+    if listener:
+        address = PeerServer(listener, key, identity, engine.scheduler.pool, backend.page).address
+        logger.info("Pages for peers: %s", address)
+    if names := list(map(Address.parse, cache.kv_peers)):
+        peers = Peers(names, key, identity, backend.page_tokens, backend.page_bytes)
+    return Tiers(engine.scheduler, backend, store, peers, address, host)
+
+
+def _open_host(backend: "TorchBackend", size: int) -> HostStore:
+    least, most = backend.page_bytes, machine.available_memory()
+    if not least <= size <= most:
+        raise ModelError(
+            f"kv_host_bytes must lie between a page's {format_bytes(least)} "
+            f"and the {format_bytes(most)} of memory that is available"
+        )
+    backend.cache.allocate_host(slots := size // backend.page_bytes)
+    logger.info("Host tier: %s (%d tokens)", format_bytes(size), slots * backend.page_tokens)
+    if slots <= backend.pages:
+        logger.warning("The host tier copies the pool, so it adds little unless it is the larger")
+    return HostStore(slots, backend.cache)
