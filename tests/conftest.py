@@ -1,6 +1,10 @@
+import functools
+import gc
+import ssl
 from importlib.util import find_spec
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from plancha.tuning.kv_compare import calibrate
@@ -20,6 +24,18 @@ if find_spec("triton"):  # which only Linux has
     from tests.support import interpreter
 
     interpreter.mend()
+# Each call of httpx's makes a client, which would read every root certificate again.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the libraries' imports made
+
+
+@pytest.fixture(autouse=True)
+def one_torch_thread():
+    """Tiny models gain nothing from more, and loading the torch back end changes the number."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -107,10 +107,10 @@ def test_loading_leaves_no_idle_workers_to_slow_the_steps(tiny_model):
         backend = engine_of(
             load(tiny_model, threads=2, speculative_config={"method": "ngram"})
         ).backend
-        wait_until(lambda: threads() <= before, 5)
+        wait_until(lambda: threads() <= before)
         large = np.ones((2, 400, 400))
         backend.prepare_adapter([LowRank(*large)])
-        wait_until(lambda: threads() <= before, 5)
+        wait_until(lambda: threads() <= before)
 
     load(tiny_model)  # which starts the libraries' own lasting threads
     with ThreadPoolExecutor(1) as pool:

@@ -60,7 +60,7 @@ plancha.cli.main()"""
 def test_a_server_still_stops_cleanly(tiny_model):
     port = free_port()
     with contained(*PLANCHA, "serve", tiny_model, "--port", port, "--threads", 1) as stop:
-        wait_until(lambda: answers_ok(f"http://127.0.0.1:{port}/health"), 60)
+        wait_until(lambda: answers_ok(f"http://127.0.0.1:{port}/health"))
         assert stop(signal.SIGTERM) == 0
 
 

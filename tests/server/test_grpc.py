@@ -101,7 +101,7 @@ def test_information(stubs):
 
 
 def test_abort_cancel_and_drain(small_model):
-    with launched(small_model, "--grpc") as (url, process, _):
+    with launched(small_model, "--grpc", "--threads", 1) as (url, process, _):
         engine, health = connect(url)
 
         def started(name, **settings):
@@ -121,9 +121,11 @@ def test_abort_cancel_and_drain(small_model):
         cancelled.cancel()
         wait_until(lambda: running() == 0)
 
-        draining = started("c", max_tokens=300)
+        # The endless one keeps the server draining for as long as the test needs.
+        endless, draining = started("c"), started("d", max_tokens=30)
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: not is_serving(health))
         assert status(lambda: list(generate(engine))) == "UNAVAILABLE"
-        assert list(draining)[-1].complete.completion_tokens == 300
+        assert list(draining)[-1].complete.completion_tokens == 30
+        endless.cancel()
         assert process.wait(30) == 0

@@ -6,6 +6,7 @@ import signal
 import ssl
 import subprocess
 import threading
+from contextlib import contextmanager
 
 import httpx
 import openai
@@ -100,7 +101,7 @@ def test_a_real_prometheus_scrapes_it(tmp_path):
         ]
         with subprocess.Popen(["prometheus", *flags]) as process:
             try:
-                wait_until(lambda: generated() == "5", seconds=60)
+                wait_until(lambda: generated() == "5")
             finally:
                 process.terminate()
 
@@ -162,8 +163,10 @@ def test_health_notices_a_stalled_step_and_its_end():
 
 def test_a_client_that_does_not_read_holds_nobody_up():
     with serving(scripted_generator([50])) as url:
-        silent = send(url, ENDLESS | {"stream": True, "logprobs": 1, "max_tokens": 30_000})
-        wait_until(lambda: scrape(url)["generation_tokens_total"] == 30_000, seconds=120)
+        # A long id is in every chunk, so that they come to more than the sockets can hold.
+        body = {"stream": True, "n": 8, "max_tokens": 1500, "request_id": "i" * 512}
+        silent = send(url, ENDLESS | body)
+        wait_until(lambda: scrape(url)["generation_tokens_total"] == 12_000)
         assert complete(url).is_success
         silent.close()
 
@@ -176,23 +179,36 @@ def test_detokenize_and_version(url):
     assert httpx.get(f"{url}/version").json()["version"][0].isdigit()
 
 
-@pytest.mark.parametrize(
-    ("timeout", "tokens", "ending"), [(120, 150, '"length"'), (2, 4000, "shutting down")]
-)
-def test_sigterm_fails_readiness_drains_and_exits_cleanly(small_model, timeout, tokens, ending):
+@contextmanager
+def streaming(url, tokens):
+    """Yields the lines that follow the first."""
     body = {"prompt": "a", "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    with (
-        launched(small_model, "--shutdown-timeout", timeout) as (url, process, _),
-        httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as stream,
-    ):
-        lines = stream.iter_lines()
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as stream:
+        lines = filter(None, stream.iter_lines())
         next(lines)
+        yield lines
+
+
+def test_sigterm_fails_readiness_drains_and_exits_cleanly(small_model):
+    with launched(small_model, "--shutdown-timeout", 120, "--threads", 1) as (url, process, _):
+        # The longer one keeps the server draining for as long as the test needs.
+        with streaming(url, 4000), streaming(url, 30) as lines:
+            process.send_signal(signal.SIGTERM)
+            wait_until(lambda: httpx.get(f"{url}/health").status_code == 503)
+            assert complete(url).status_code == 503
+            *_, last, done = lines
+            assert '"length"' in last and done == "data: [DONE]"
+        assert process.wait(30) == 0
+
+
+def test_a_request_that_outlasts_the_shutdown_timeout_is_told(small_model):
+    with (
+        launched(small_model, "--shutdown-timeout", 1, "--threads", 1) as (url, process, _),
+        streaming(url, 4000) as lines,
+    ):
         process.send_signal(signal.SIGTERM)
-        with httpx.Client() as quick:
-            wait_until(lambda: quick.get(f"{url}/health").status_code == 503)
-            assert quick.post(f"{url}/v1/completions", json=SHORT).status_code == 503
-        *_, last, done = filter(None, lines)
-        assert ending in last and done == "data: [DONE]"
+        *_, last, done = lines
+        assert "shutting down" in last and done == "data: [DONE]"
         assert process.wait(30) == 0
 
 

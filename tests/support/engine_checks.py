@@ -17,7 +17,7 @@ ROOMY = {"max_model_len": 640, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs
 
 
 def load(folder, **options):
-    return LLM(folder, backend="torch", **ROOMY | options)
+    return LLM(folder, backend="torch", **{"threads": 1} | ROOMY | options)
 
 
 def engine_of(llm):

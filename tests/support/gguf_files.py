@@ -1,7 +1,7 @@
 """Writing a Llama folder as a GGUF file, with the gguf package."""
 
 import json
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import gguf
@@ -15,6 +15,11 @@ Type = gguf.GGMLQuantizationType
 
 def random_blocks(type_name, rows, columns, seed=0):
     """Bytes that use every code of a type, in weights of the usual size. Few have an encoder."""
+    return _random_blocks(type_name, rows, columns, seed).copy()
+
+
+@cache
+def _random_blocks(type_name, rows, columns, seed):
     rng = np.random.default_rng(seed)
     if type_name in GGUF_FORMATS or type_name not in FORMATS:
         block_columns, block_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]]

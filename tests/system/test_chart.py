@@ -63,10 +63,10 @@ def api(tmp_path_factory):
         --service-account-issuer=tests --disable-admission-plugins=ServiceAccount"""
     url, headers = f"https://127.0.0.1:{port}", {"authorization": f"Bearer {TOKEN}"}
     with running(*etcd.split()), running(*server.split()):
-        wait_until((home / "apiserver.key").exists, 60)
+        wait_until((home / "apiserver.key").exists)
         trust = ssl.create_default_context(cafile=home / "apiserver.crt")
         trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        wait_until(lambda: answers_ok(f"{url}/readyz", headers=headers, verify=trust), 120)
+        wait_until(lambda: answers_ok(f"{url}/readyz", headers=headers, verify=trust))
         with httpx.Client(base_url=url, headers=headers, verify=trust, timeout=30) as client:
             for kind in CUSTOM_KINDS:
                 path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"

@@ -72,5 +72,7 @@ def test_neon_under_qemu():
 @needs_x86
 @pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
 def test_avx512_and_vnni_through_simde():
-    checked = checked_instruction_sets(build("simde", "EMULATE_X86=ON", "CMAKE_BUILD_TYPE=Release"))
+    # The real kernels are linked in too. Built as pip builds them, they come from the cache.
+    like_pip = "CMAKE_BUILD_TYPE=Release", "CMAKE_CXX_COMPILER=g++"
+    checked = checked_instruction_sets(build("simde", "EMULATE_X86=ON", *like_pip))
     assert checked == ["emulated_avxvnni", "emulated_avx512", "emulated_avx512vnni"]

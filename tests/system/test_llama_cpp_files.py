@@ -150,7 +150,7 @@ def test_the_quantisers_files_run_close_to_the_reference(converted, tmp_path, ki
     subprocess.run(["llama-quantize", converted, path := tmp_path / "small.gguf", kind], check=True)
     model, tokens = (
         open_model(path),
-        read_vocabulary(open_checkpoint(str(path))).tokenizer.encode(PROSE)[:256],
+        read_vocabulary(open_checkpoint(str(path))).tokenizer.encode(PROSE)[:1024],
     )
     kl = mean_kl(all_logits(reference(model), tokens), all_logits(native(model), tokens))
     print(f"{kind}: mean KL {kl:.5f}")

@@ -100,7 +100,7 @@ def cluster(tmp_path):
         subprocess.Popen([*command, *flags, f"--temp-dir={folder}"], env=environment) as head,
     ):
         try:
-            wait_until(is_up, 60)
+            wait_until(is_up)
             yield environment, f"127.0.0.1:{port}"
         finally:
             head.terminate()

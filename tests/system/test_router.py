@@ -28,7 +28,7 @@ def router(*flags):
     own = f"""--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --log-level warning
         --prometheus-port {free_port()} --worker-startup-check-interval 1"""
     with running(Path(sys.executable).with_name("vllm-router"), *own.split(), *flags):
-        wait_until(lambda: answers_ok(f"{url}/health"), 60)
+        wait_until(lambda: answers_ok(f"{url}/health"))
         yield url
 
 
