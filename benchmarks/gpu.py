@@ -32,7 +32,7 @@ import transformers
 from plancha import SamplingParams, machine
 from plancha.backends.loading import Neighbours
 from plancha.backends.torch import fitting
-from plancha.backends.torch.place import choose_place, usable_devices
+from plancha.backends.torch.device import choose_device, usable_devices
 from plancha.config import Config
 from plancha.files import write_atomically
 from plancha.runtime import release_memory, workload_of
@@ -55,18 +55,18 @@ logging.getLogger("plancha").setLevel(logging.ERROR)
 transformers.logging.set_verbosity_error()
 
 
-def place_on(device, dtype):
-    return choose_place(device, dtype, Settings("", {}))
+def open_device(device, dtype):
+    return choose_device(device, dtype, Settings("", {}))
 
 
 def conformance(device, dtype, case):
-    place = place_on(device, dtype)
-    (CASES | SERVING_CASES)[case](torch_subject(place.dtype, device, place.uses_triton))
+    chosen = open_device(device, dtype)
+    (CASES | SERVING_CASES)[case](torch_subject(chosen.dtype, device, chosen.uses_triton))
 
 
 def parity(device, folder):
     engine_checks.check_parity_in_float32(folder, device)
-    backend = on_torch(open_model(folder), place_on(device, "auto"), pages=12)
+    backend = on_torch(open_model(folder), open_device(device, "auto"), pages=12)
     engine_checks.check_parity_in_16_bits(folder, backend)
 
 
@@ -96,7 +96,7 @@ def attempt(check, *arguments):
 
 def run_tests(device, shape, pattern):
     """Returns each failure's traceback, by the test's name."""
-    best, failures = place_on(device, "auto").dtype_name, {}
+    best, failures = open_device(device, "auto").dtype_name, {}
     spawn, workers = (
         multiprocessing.get_context("spawn"),
         min(MOST_WORKERS, machine.usable_threads()),
@@ -238,7 +238,7 @@ def main():
         parser.error("PyTorch finds no GPU; to rehearse without one, add --device cpu --tiny")
     shapes = {"tiny": TINY | {"model_type": "qwen3", "head_dim": 32}} if arguments.tiny else SHAPES
 
-    print(place := place_on(device, "auto"), f"with PyTorch {torch.__version__}", flush=True)
+    print(chosen := open_device(device, "auto"), f"with PyTorch {torch.__version__}", flush=True)
     failures = run_tests(device, next(iter(shapes.values())), arguments.tests)
     ceiling, figures = bandwidth(device), {}
     print(f"Memory bandwidth: {ceiling / 1e9:.0f} GB/s", flush=True)
@@ -257,7 +257,7 @@ def main():
     seconds = time.monotonic() - started
     print(f"Failures: {len(failures)}, in {seconds:.0f} s")
     if arguments.json:
-        results = {"place": str(place), "bandwidth": ceiling, "seconds": seconds}
+        results = {"place": str(chosen), "bandwidth": ceiling, "seconds": seconds}
         content = json.dumps(results | {"figures": figures, "failures": failures}, indent=1)
         write_atomically(arguments.json, content.encode())
     return bool(failures)

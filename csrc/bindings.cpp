@@ -34,10 +34,10 @@ using ActivationArguments = std::tuple<float, float, float, float>;
 using ProjectionArguments =
     std::tuple<LinearArguments, Finish, ActivationArguments, std::optional<Buffer>, Buffer>;
 // The format's name, the head's size, the offset in a page, the mean keys and the centroids.
-using PlaceArguments = std::tuple<std::string_view, int, uint32_t, Floats, Floats>;
-// Queries, keys and values; their place; and the scale, the window and the sinks.
+using CacheArguments = std::tuple<std::string_view, int, uint32_t, Floats, Floats>;
+// Queries, keys and values; their cache; and the scale, the window and the sinks.
 using CallArguments =
-    std::tuple<Buffer, Buffer, Buffer, PlaceArguments, float, int, std::optional<Floats>>;
+    std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>>;
 using Pages = Array<uint8_t, 2>;
 
 Activation activation(const ActivationArguments& arguments) {
@@ -185,7 +185,18 @@ class BoundProgram : public Program {
     return {linear(layer), finish, activation(shape), operand ? rows(*operand) : Rows{}, rows(out)};
   }
 
-  CachePlace place(const PlaceArguments& arguments) {
+  void map_rows(std::string_view name, const std::vector<Buffer>& inputs, const Buffer& out,
+                const std::vector<Floats>& weights, float number, int size) {
+    RowCall call{{}, {}, number, size, rows(out)};
+    require(inputs.size() <= std::size(call.inputs) && weights.size() <= std::size(call.weights),
+            "a row-wise op has too many arguments");
+    for (size_t i = 0; i < inputs.size(); ++i) call.inputs[i] = rows(inputs[i]);
+    for (size_t i = 0; i < weights.size(); ++i)
+      call.weights[i] = {keep(weights[i]), positive(int(weights[i].size()))};
+    Program::map_rows(name, call);
+  }
+
+  CacheSpec cache_spec(const CacheArguments& arguments) {
     const auto& [format, head_dim, offset, mean_keys, centroids] = arguments;
     return {&find_kv_format(kernels(), format), positive(head_dim), offset, span(mean_keys),
             span(centroids)};
@@ -193,7 +204,7 @@ class BoundProgram : public Program {
 
   AttentionCall attention(const CallArguments& arguments, const Buffer& out) {
     const auto& [queries, keys, values, where, scale, window, sinks] = arguments;
-    const CachePlace found = place(where);
+    const CacheSpec found = cache_spec(where);
     const AttentionRule rule{scale, window,
                              optional_floats(sinks, queries.shape(1) / found.head_dim)};
     return {rows(queries), rows(keys), rows(values), found, rule, rows(out)};
@@ -308,18 +319,11 @@ NB_MODULE(_native, module) {
            [](Self self, Weights table, Buffer out) {
              self.embed_positions(self.matrix(table), self.rows(out));
            })
-      .def("add", [](Self self, Buffer x, Buffer y,
-                     Buffer out) { self.add(self.rows(x), self.rows(y), self.rows(out)); })
+      .def("map_rows", &BoundProgram::map_rows, nb::arg("name"), nb::arg("inputs"), nb::arg("out"),
+           nb::arg("weights") = std::vector<Floats>(), nb::arg("number") = 0.f, nb::arg("size") = 0)
       .def("gather",
            [](Self self, Buffer x, Array<const int32_t, 1> order, Buffer out) {
              self.gather(self.rows(x), self.span(order), self.rows(out));
-           })
-      .def("norm",
-           [](Self self, Buffer x, Floats weight, std::optional<Floats> bias, float epsilon,
-              Buffer out) {
-             const Norm norm{self.span(weight).data(), self.optional_floats(bias, weight.size()),
-                             int(weight.size()), epsilon};
-             self.norm(self.rows(x), norm, self.rows(out));
            })
       .def("mix_experts",
            [](Self self, Buffer x, Buffer scores, Layers gates, Layers ups, Layers downs,
@@ -339,19 +343,9 @@ NB_MODULE(_native, module) {
              for (const auto& each : arguments) projections.push_back(self.projection(each));
              self.project(self.rows(x), projections);
            })
-      .def("turns",
+      .def("rope_angles",
            [](Self self, Floats frequencies, float magnitude, Buffer out) {
-             self.turns(self.span(frequencies), magnitude, self.rows(out));
-           })
-      .def("rotate",
-           [](Self self, Buffer x, Buffer turns, int head_dim, Buffer out) {
-             self.rotate(self.rows(x), self.rows(turns), head_dim, self.rows(out));
-           })
-      .def("hadamard", [](Self self, Buffer x, int order,
-                          Buffer out) { self.hadamard(self.rows(x), order, self.rows(out)); })
-      .def("rebase",
-           [](Self self, Buffer x, Floats basis, int head_dim, Buffer out) {
-             self.rebase(self.rows(x), self.span(basis), head_dim, self.rows(out));
+             self.rope_angles(self.span(frequencies), magnitude, self.rows(out));
            })
       .def("attend", [](Self self, CallArguments call,
                         Buffer out) { self.attend(self.attention(call, out)); })
@@ -360,8 +354,9 @@ NB_MODULE(_native, module) {
              self.attend_heavy_hitters(self.attention(call, out));
            })
       .def("attend_fetched",
-           [](Self self, CallArguments call, PlaceArguments sketch, Floats basis, Buffer out) {
-             self.attend_fetched(self.attention(call, out), self.place(sketch), self.span(basis));
+           [](Self self, CallArguments call, CacheArguments sketch, Floats basis, Buffer out) {
+             self.attend_fetched(self.attention(call, out), self.cache_spec(sketch),
+                                 self.span(basis));
            })
       .def("select",
            [](Self self, std::vector<std::pair<Buffer, Buffer>> buffers) {

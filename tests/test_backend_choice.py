@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from plancha import LLM, ModelError, machine
 from plancha.backends.cpu.backend import CpuBackend
-from plancha.backends.torch import fitting, place
+from plancha.backends.torch import device, fitting
 from plancha.backends.torch.backend import TorchBackend
 from plancha.backends.torch.plain import rows
 from plancha.cli import plancha
@@ -22,7 +22,9 @@ def gpu(monkeypatch):
     monkeypatch.delenv("PLANCHA_NO_GPU")
     monkeypatch.setattr(machine, "may_have_gpu", lambda: True)
     monkeypatch.setattr(fitting, "usable_devices", lambda: ["cuda", "cpu"])
-    monkeypatch.setattr(fitting, "choose_place", lambda _, *rest: place.choose_place("cpu", *rest))
+    monkeypatch.setattr(
+        fitting, "choose_device", lambda _, *rest: device.choose_device("cpu", *rest)
+    )
 
 
 def backend_of(model, **options):
@@ -84,7 +86,7 @@ def warn_of_the_driver():
     [
         (fitting, "usable_devices", warn_of_the_driver, "driver on your system is too old"),
         (fitting, "usable_devices", fail, "no kernel image"),
-        (fitting, "choose_place", fail, "no kernel image"),
+        (fitting, "choose_device", fail, "no kernel image"),
         (TorchBackend, "run", fail, "no kernel image"),
         (TorchBackend, "is_invariant", lambda *_: False, "would depend on the batch"),
         (TorchBackend, "logits", property(not_numbers), "not numbers"),
@@ -137,7 +139,7 @@ def test_the_cpus_own_tools_keep_to_it(tiny_model, gpu):
     ],
 )
 def test_what_cannot_work_is_refused_at_start_up(tiny_model, monkeypatch, options, complaint):
-    monkeypatch.setattr(place, "usable_devices", lambda: ["cpu"])
+    monkeypatch.setattr(device, "usable_devices", lambda: ["cpu"])
     with pytest.raises(ModelError, match=complaint):
         LLM(tiny_model, **{"backend": "torch"} | options)
 
@@ -178,10 +180,10 @@ def test_a_dtype_leaves_the_cpu_back_end_as_it_is(tiny_model, caplog):
 def test_the_dtype_and_kernels_suit_the_card(monkeypatch, capability, dtype, config, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(place, "find_spec", bool)
+    monkeypatch.setattr(device, "find_spec", bool)
     if isinstance(expected, str):
         with pytest.raises(ModelError, match=expected):
-            place.choose_place("auto", dtype, Settings("", config))
+            device.choose_device("auto", dtype, Settings("", config))
     else:
-        found = place.choose_place("auto", dtype, Settings("", config))
-        assert (found.device.type, found.dtype, found.uses_triton) == ("cuda", *expected)
+        found = device.choose_device("auto", dtype, Settings("", config))
+        assert (found.target.type, found.dtype, found.uses_triton) == ("cuda", *expected)

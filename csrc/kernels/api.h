@@ -46,12 +46,25 @@ struct Activation {
   float slope, cubic, limit, shift;
 };
 
-// It applies to each run of `width` activations: a whole row, or a head.
-struct Norm {
-  const float* weight;
-  const float* bias;  // with one it is a layer norm, and without an RMS norm
-  int width;
-  float epsilon;
+struct FloatSpan {
+  const float* data = nullptr;
+  int size = 0;
+};
+
+// The arguments of a row-wise op. Each op says what it makes of them, in rowwise.h.
+struct RowCall {
+  Rows inputs[2];
+  FloatSpan weights[2];
+  float number;
+  int size;
+  Rows out;
+};
+
+// An op in which each row of the output depends only on the same row of the inputs.
+struct RowOp {
+  const char* name;
+  bool (*fits)(const RowCall&);  // whether `run` would stay within its arguments
+  void (*run)(const RowCall&, int row);
 };
 
 struct Product {
@@ -138,13 +151,10 @@ struct Kernels {
   int format_count;
   const KvFormat* kv_formats;
   int kv_format_count;
+  const RowOp* row_ops;
+  int row_op_count;
 
-  void (*norm)(const float* x, const Norm&, int width, float* out);
-  // Turns the first 2 * pairs dimensions of each head. `turn` holds cosines, then sines.
-  void (*rotate)(const float* x, const float* turn, int pairs, int width, int head_dim, float* out);
   void (*low_rank)(const LowRank&, const float* x, float* out);
-  // Multiplies each run of `order` activations by the orthonormal Hadamard matrix.
-  void (*hadamard)(const float* x, int order, int width, float* out);
   // out = x @ basis, which is [inputs][outputs].
   void (*rebase)(const float* x, const float* basis, int inputs, int outputs, float* out);
   float (*squared_distance)(const float* x, const float* y, int count);

@@ -1,5 +1,9 @@
 // Attention over one segment of pages. Its rows are queries from any tokens and any heads of a
 // group, so prefill, decoding and requests that share a prefix are all the same case.
+//
+// Layout: a segment is kSegmentPages slabs, and a slab is one KV head's share of a page:
+// [keys][values][centroid indices, if any]. Each query's result is a summary:
+// [padded(head_dim) weighted values][top score][total of the weights].
 #pragma once
 
 #include "kernels/kv_parts.h"

@@ -1,6 +1,7 @@
 // The packed weight formats. A Block is the block of the same name in weights/formats.py with
 // each field interleaved over a panel's rows, so packing changes no value and adds no bytes.
 //
+// Layout: a matrix is [panel of kPanel rows][block of columns], and a Block is [field][...][row].
 // Accessors take the block, a group of 32 columns within it, and the first of kLanes rows.
 #pragma once
 

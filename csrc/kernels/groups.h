@@ -1,5 +1,7 @@
 // A group of 32 activations as a weight format wants it, and its product with a tile of weights.
 // Each output has one chain of float operations, in rising column order, for any tile shape.
+//
+// Layout: a Group is 32 floats, or 32 integer codes and their scales, all of one token.
 #pragma once
 
 #include "kernels/formats.h"

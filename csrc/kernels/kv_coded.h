@@ -2,6 +2,10 @@
 //
 // They are never decoded. Queries and weights are rounded to int16 instead, and one instruction
 // multiplies two codes in each lane, which is twice what floats allow. The sums are exact.
+//
+// Layout of a slab:
+//   keys    [token] scales, [token] minimums, then 32-bit words as [word][token]
+//   values  [token] scales, [token] minimums, then words as [dim / 32][token % 8][word]
 #pragma once
 
 #include "kernels/kv_parts.h"
@@ -52,8 +56,8 @@ PLANCHA_INLINE void add_pairs(I32 (&sums)[Count][Vectors], const U32 (&words)[Ve
   }
 }
 
-// The scales, the minimums, and then words as [word][token]. A word has a few consecutive
-// dimensions: the even ones in its low half, and the odd ones in its high half.
+// A word has a few consecutive dimensions: the even ones in its low half, and the odd ones in its
+// high half.
 template <int Bits>
 struct CodedKeys {
   static constexpr int kTileRows = kIntTileTokens;
@@ -134,9 +138,8 @@ struct CodedKeys {
   }
 };
 
-// The scales, the minimums, and then words as [dim / 32][token % 8][word]. The bytes of a word
-// belong to tokens 0, 8, 16 and 24, so that threads which store tokens never share a byte. A byte
-// has one of the 32 dimensions, or two that are 16 apart.
+// The bytes of a word belong to tokens 0, 8, 16 and 24, so that threads which store tokens never
+// share a byte. A byte has one of the 32 dimensions, or two that are 16 apart.
 template <int Bits>
 struct CodedValues {
   static constexpr int kWords = kPanel * Bits / 8, kRows = kPageTokens / 4;

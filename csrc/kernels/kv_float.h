@@ -1,4 +1,8 @@
 // Keys and values of 16 or 8 bits that are widened to floats as they are read.
+//
+// Layout of a slab:
+//   keys    [token] scales, then int16s as [dim / 2][token][dim % 2] or E4M3 as [dim][token]
+//   values  for E4M3, [token] scales; then halves or E4M3 as [dim / 32][token][dim % 32]
 #pragma once
 
 #include "kernels/kv_parts.h"
@@ -32,9 +36,8 @@ PLANCHA_INLINE void add_products(F32 (&sums)[Count][Vectors], const F32 (&entrie
   }
 }
 
-// A scale for each key, and then either int16s as [dim / 2][token][dim % 2] or E4M3 floats as
-// [dim][token]. Keys have a few large dimensions, and rounding those to f16 would move logprobs
-// several times as much as all other rounding does.
+// Keys have a few large dimensions, and rounding those to f16 would move logprobs several times as
+// much as all other rounding does. So they are scaled int16s.
 template <int Bits>
 struct FloatKeys {
   static constexpr int kTileRows = kFloatTileTokens;
@@ -107,7 +110,6 @@ struct FloatKeys {
   }
 };
 
-// [dim / 32][token][dim % 32]: halves, or E4M3 floats after a scale for each token.
 template <int Bits>
 struct FloatValues {
   static constexpr int kScaleBytes = Bits == 8 ? 4 : 0, kRunBytes = kPanel * Bits / 8;

@@ -1,4 +1,6 @@
 // Vector maths whose results do not depend on the number of lanes.
+//
+// Layout: arrays are floats, padded to a multiple of kPanel. A sum has a chain for each of those.
 #pragma once
 
 #include <utility>

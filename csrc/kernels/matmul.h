@@ -1,4 +1,7 @@
 // One tile template multiplies every weight format, for one token or a thousand.
+//
+// Layout: weights are [panel][block], as in formats.h. Packed activations are
+// [tile][group][token of the tile], as in groups.h. Outputs are rows of floats.
 #pragma once
 
 #include "kernels/vnni_group.h"
@@ -9,7 +12,6 @@ namespace plancha::PLANCHA_ISA {
 template <class Format>
 concept HasUnit = requires { &Group<Format>::unit; };
 
-// Packed activations are laid out as [tile][group][token of the tile].
 template <class Format>
 void pack(const float* row, int columns, int token, Tiling tiling, std::byte* packed) {
   const int groups = columns / kGroup, first = token - token % tiling.tile_tokens;

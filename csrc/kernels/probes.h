@@ -1,4 +1,6 @@
 // Loops that do one thing as fast as the machine can. Each returns how much it did.
+//
+// Layout: memory is plain bytes, read as a few streams side by side.
 #pragma once
 
 #include "kernels/math.h"

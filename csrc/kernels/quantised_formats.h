@@ -1,4 +1,6 @@
 // The formats whose codes are multiplied as integers. formats.h explains their members.
+//
+// Layout: each struct's Block lists its fields. The last axis of every field is the panel's rows.
 #pragma once
 
 #include "kernels/formats.h"

@@ -1,12 +1,16 @@
 // Kernels over one token's row of activations or logits.
+//
+// Layout: a row is `width` floats, with its heads side by side, and then zeros up to a multiple of
+// kPanel. A kernel may read that padding, and must leave it zero.
 #pragma once
 
 #include "kernels/math.h"
 
 namespace plancha::PLANCHA_ISA {
 
-inline void norm(const float* x, const Norm& norm, int width, float* out) {
-  const int count = norm.width;
+inline void norm(const float* x, FloatSpan weight, const float* bias, float epsilon, int width,
+                 float* out) {
+  const int count = weight.size;
   const auto mean_of = [&](auto term) {
     // A head may end before its last vector does, and the row with it.
     const auto padded_term = [&](int i) {
@@ -15,12 +19,12 @@ inline void norm(const float* x, const Norm& norm, int width, float* out) {
     return sum_of(count, padded_term) / float(count);
   };
   for (const float* end = x + width; x < end; x += count, out += count) {
-    const float mean = norm.bias ? mean_of([](F32 value) { return value; }) : 0;
+    const float mean = bias ? mean_of([](F32 value) { return value; }) : 0;
     const float variance = mean_of([mean](F32 value) { return (value - mean) * (value - mean); });
-    const float inverse = 1.f / __builtin_sqrtf(variance + norm.epsilon);
-    for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * norm.weight[i];
-    if (norm.bias)
-      for (int i = 0; i < count; ++i) out[i] += norm.bias[i];
+    const float inverse = 1.f / __builtin_sqrtf(variance + epsilon);
+    for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight.data[i];
+    if (bias)
+      for (int i = 0; i < count; ++i) out[i] += bias[i];
   }
 }
 
@@ -78,6 +82,65 @@ inline void rebase(const float* __restrict x, const float* __restrict basis, int
   for (int i = 0; i < inputs; ++i)
     for (int j = 0; j < outputs; ++j) out[j] += x[i] * basis[i * outputs + j];
 }
+
+// Whether the output is as wide as the first input, and is whole runs of this length.
+inline bool has_runs(const RowCall& call, int length) {
+  return length > 0 && call.out.width == call.inputs[0].width && call.out.width % length == 0;
+}
+
+inline bool is_in_place(const RowCall& call) { return call.out.data == call.inputs[0].data; }
+
+// A program finds these by name, so a new one needs no other C++.
+constexpr RowOp kRowOps[] = {
+    {"add",
+     [](const RowCall& call) {
+       return has_runs(call, 1) && call.inputs[1].width == call.out.width;
+     },
+     [](const RowCall& call, int row) {
+       const float *x = call.inputs[0][row], *y = call.inputs[1][row];
+       float* out = call.out[row];
+       for (int i = 0; i < call.out.width; ++i) out[i] = x[i] + y[i];
+     }},
+    // An RMS norm of each run as long as the weight or, with a bias, a layer norm.
+    // The number is epsilon.
+    {"norm",
+     [](const RowCall& call) {
+       const auto& [weight, bias] = call.weights;
+       return has_runs(call, weight.size) && (!bias.data || bias.size == weight.size);
+     },
+     [](const RowCall& call, int row) {
+       const auto& [weight, bias] = call.weights;
+       norm(call.inputs[0][row], weight, bias.data, call.number, call.out.width, call.out[row]);
+     }},
+    // RoPE on heads of the given size. The second input holds cosines, then sines.
+    {"rotate",
+     [](const RowCall& call) {
+       return has_runs(call, call.size) && call.inputs[1].width <= call.size && !is_in_place(call);
+     },
+     [](const RowCall& call, int row) {
+       const auto& [x, angles] = call.inputs;
+       rotate(x[row], angles[row], angles.width / 2, x.width, call.size, call.out[row]);
+     }},
+    // Multiplies each run of the given size by the orthonormal Hadamard matrix.
+    {"hadamard",
+     [](const RowCall& call) {
+       return has_runs(call, call.size) && !(call.size & (call.size - 1));
+     },
+     [](const RowCall& call, int row) {
+       hadamard(call.inputs[0][row], call.size, call.out.width, call.out[row]);
+     }},
+    // Multiplies each head of the given size by a square matrix.
+    {"rebase",
+     [](const RowCall& call) {
+       return has_runs(call, call.size) && call.weights[0].size == int64_t(call.size) * call.size &&
+              !is_in_place(call);
+     },
+     [](const RowCall& call, int row) {
+       for (int at = 0; at < call.out.width; at += call.size)
+         rebase(call.inputs[0][row] + at, call.weights[0].data, call.size, call.size,
+                call.out[row] + at);
+     }},
+};
 
 inline float squared_distance(const float* x, const float* y, int count) {
   return sum_of(count, [=](int i) {

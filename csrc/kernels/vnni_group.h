@@ -4,6 +4,8 @@
 // Each scale is a whole factor times one unit for the whole row, and the unit is applied once, at
 // the end. The two sums of 16 columns are gathered in the two halves of a lane, and a single
 // multiply then applies both factors and adds them.
+//
+// Layout: a Group is 32 int8 codes, two starting sums, two factors and the row's unit.
 #pragma once
 
 #include "kernels/groups.h"

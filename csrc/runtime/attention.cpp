@@ -26,17 +26,17 @@ void Attention::plan(const Batch& batch) {
   std::stable_sort(order_.begin(), order_.end(),
                    [&](int a, int b) { return first_page(a) < first_page(b); });
 
-  teams_.clear();
-  segment_teams_.clear();
+  tiles_.clear();
+  segment_tiles_.clear();
   slots_ = 0;
   for (int begin = 0, end = 0; begin < int(order_.size()); begin = end) {
     int segments = 0;
-    for (; end < std::min(begin + team_tokens_, int(order_.size())) &&
+    for (; end < std::min(begin + tile_tokens_, int(order_.size())) &&
            first_page(order_[end]) == first_page(order_[begin]);
          ++end)
       segments = std::max(segments, member(end).position / kSegmentTokens + 1);
-    teams_.push_back({{begin, end}, segments, int(segment_teams_.size()), slots_});
-    segment_teams_.insert(segment_teams_.end(), segments, int(teams_.size()) - 1);
+    tiles_.push_back({{begin, end}, segments, int(segment_tiles_.size()), slots_});
+    segment_tiles_.insert(segment_tiles_.end(), segments, int(tiles_.size()) - 1);
     slots_ += size_t(segments) * (end - begin);
   }
 }
@@ -46,15 +46,15 @@ void Attention::run(const AttentionLayer& given) {
   const int group = given.group();
   const Layer layer{given, group, size_t(group) * summary_size(cache.head_dim)};
   for (Workspace& workspace : workspaces_) {
-    workspace.queries.reserve(team_tokens_ * group);
-    workspace.summaries.reserve(2 * team_tokens_ * layer.token_floats);
+    workspace.queries.reserve(tile_tokens_ * group);
+    workspace.summaries.reserve(2 * tile_tokens_ * layer.token_floats);
   }
-  const bool few_tasks = teams_.size() * cache.heads < kEnoughTasksPerThread * pool_.size();
+  const bool few_tasks = tiles_.size() * cache.heads < kEnoughTasksPerThread * pool_.size();
   const bool fits = slots_ * cache.heads * layer.token_floats <= kMaxSummaryFloats;
-  if (few_tasks && fits && segment_teams_.size() > teams_.size())
+  if (few_tasks && fits && segment_tiles_.size() > tiles_.size())
     run_by_segment(layer);
   else
-    run_by_team(layer);
+    run_by_tile(layer);
 }
 
 Work Attention::work(const AttentionLayer& layer) const {
@@ -86,42 +86,42 @@ Query Attention::sight(const Token& token, int segment, int window) const {
   return {nullptr, keys, nullptr, gap};
 }
 
-void Attention::run_by_team(const Layer& layer) {
-  const int teams = int(teams_.size());
-  pool_.run(layer.cache.heads * teams, [&](int task, int thread) {
-    const Team& team = teams_[task % teams];
-    const int head = task / teams;
+void Attention::run_by_tile(const Layer& layer) {
+  const int tiles = int(tiles_.size());
+  pool_.run(layer.cache.heads * tiles, [&](int task, int thread) {
+    const QueryTile& tile = tiles_[task % tiles];
+    const int head = task / tiles;
     float* merged = workspaces_[thread].summaries.data();
-    float* next = merged + team_tokens_ * layer.token_floats;
-    begin(layer, team, head, merged);
-    for (int segment = 0; segment < team.segments; ++segment) {
-      summarise(layer, team, head, segment, next, thread);
-      merge(layer, team, segment, merged, next);
+    float* next = merged + tile_tokens_ * layer.token_floats;
+    begin(layer, tile, head, merged);
+    for (int segment = 0; segment < tile.segments; ++segment) {
+      summarise(layer, tile, head, segment, next, thread);
+      merge(layer, tile, segment, merged, next);
     }
-    write(layer, team, head, merged);
+    write(layer, tile, head, merged);
   });
 }
 
 void Attention::run_by_segment(const Layer& layer) {
   segment_summaries_.reserve(kMaxSummaryFloats);
-  const auto summaries = [&](const Team& team, int head, int segment) {
-    const size_t slot = head * slots_ + team.first_slot + size_t(segment) * size_of(team.members);
+  const auto summaries = [&](const QueryTile& tile, int head, int segment) {
+    const size_t slot = head * slots_ + tile.first_slot + size_t(segment) * size_of(tile.members);
     return segment_summaries_.data() + slot * layer.token_floats;
   };
-  const int segments = int(segment_teams_.size()), teams = int(teams_.size());
+  const int segments = int(segment_tiles_.size()), tiles = int(tiles_.size());
   pool_.run(layer.cache.heads * segments, [&](int task, int thread) {
-    const Team& team = teams_[segment_teams_[task % segments]];
-    const int head = task / segments, segment = task % segments - team.first_segment;
-    summarise(layer, team, head, segment, summaries(team, head, segment), thread);
+    const QueryTile& tile = tiles_[segment_tiles_[task % segments]];
+    const int head = task / segments, segment = task % segments - tile.first_segment;
+    summarise(layer, tile, head, segment, summaries(tile, head, segment), thread);
   });
-  pool_.run(layer.cache.heads * teams, [&](int task, int thread) {
-    const Team& team = teams_[task % teams];
-    const int head = task / teams;
+  pool_.run(layer.cache.heads * tiles, [&](int task, int thread) {
+    const QueryTile& tile = tiles_[task % tiles];
+    const int head = task / tiles;
     float* merged = workspaces_[thread].summaries.data();
-    begin(layer, team, head, merged);
-    for (int segment = 0; segment < team.segments; ++segment)
-      merge(layer, team, segment, merged, summaries(team, head, segment));
-    write(layer, team, head, merged);
+    begin(layer, tile, head, merged);
+    for (int segment = 0; segment < tile.segments; ++segment)
+      merge(layer, tile, segment, merged, summaries(tile, head, segment));
+    write(layer, tile, head, merged);
   });
 }
 
@@ -133,40 +133,41 @@ bool Attention::share_pages(const Token& a, const Token& b, int segment) const {
   return std::equal(ours, ours + kSegmentPages, theirs);
 }
 
-// Tasks go by head, then team, then segment, and a thread takes them in order.
-Attention::Place Attention::place_after(const Layer& layer, const Team& team, Place last) const {
-  if (last.member + 1 < team.members.end) return {last.member + 1, last.head, last.segment};
-  if (last.segment + 1 < team.segments) return {team.members.begin, last.head, last.segment + 1};
-  const int next = team.members.end % int(order_.size());
+// Tasks go by head, then tile, then segment, and a thread takes them in order.
+Attention::Cursor Attention::cursor_after(const Layer& layer, const QueryTile& tile,
+                                          Cursor last) const {
+  if (last.member + 1 < tile.members.end) return {last.member + 1, last.head, last.segment};
+  if (last.segment + 1 < tile.segments) return {tile.members.begin, last.head, last.segment + 1};
+  const int next = tile.members.end % int(order_.size());
   const int first_key = std::max(0, member(next).position - (layer.rule.window - 1));
   return {next, (last.head + (next == 0)) % layer.cache.heads, first_key / kSegmentTokens};
 }
 
 // Past the sequence's last page, that one is repeated.
-void Attention::find_slabs(const Layer& layer, Place place,
+void Attention::find_slabs(const Layer& layer, Cursor cursor,
                            const std::byte* (&slabs)[kSegmentPages]) const {
-  const std::vector<int>& pages = batch_->page_tables[member(place.member).sequence];
+  const std::vector<int>& pages = batch_->page_tables[member(cursor.member).sequence];
   for (int i = 0; i < kSegmentPages; ++i) {
-    const size_t index = std::min<size_t>(place.segment * kSegmentPages + i, pages.size() - 1);
-    slabs[i] = layer.cache.slab(pages[index], place.head);
+    const size_t index = std::min<size_t>(cursor.segment * kSegmentPages + i, pages.size() - 1);
+    slabs[i] = layer.cache.slab(pages[index], cursor.head);
   }
 }
 
-void Attention::begin(const Layer& layer, const Team& team, int head, float* summaries) {
-  for (int index = team.members.begin; index < team.members.end; ++index)
+void Attention::begin(const Layer& layer, const QueryTile& tile, int head, float* summaries) {
+  for (int index = tile.members.begin; index < tile.members.end; ++index)
     for (int i = 0; i < layer.group; ++i, summaries += summary_size(layer.cache.head_dim))
       layer.begin(order_[index], head * layer.group + i, summaries);
 }
 
-void Attention::summarise(const Layer& layer, const Team& team, int head, int segment,
+void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, int segment,
                           float* summaries, int thread) {
   const int head_dim = layer.cache.head_dim;
   std::vector<Query>& queries = workspaces_[thread].queries;
-  for (int begin = team.members.begin, end = begin; begin < team.members.end; begin = end) {
+  for (int begin = tile.members.begin, end = begin; begin < tile.members.end; begin = end) {
     queries.clear();
-    for (; end < team.members.end && share_pages(member(begin), member(end), segment); ++end) {
+    for (; end < tile.members.end && share_pages(member(begin), member(end), segment); ++end) {
       Query query = sight(member(end), segment, layer.rule.window);
-      float* summary = summaries + (end - team.members.begin) * layer.token_floats;
+      float* summary = summaries + (end - tile.members.begin) * layer.token_floats;
       for (int i = 0; i < layer.group && size_of(query.keys) > 0; ++i) {
         query.vector = layer.query(order_[end], head * layer.group + i);
         query.summary = summary + i * summary_size(head_dim);
@@ -177,25 +178,25 @@ void Attention::summarise(const Layer& layer, const Team& team, int head, int se
 
     Segment view = layer.cache.segment(head, layer.rule.scale);
     find_slabs(layer, {begin, head, segment}, view.slabs);
-    find_slabs(layer, place_after(layer, team, {end - 1, head, segment}), view.upcoming);
+    find_slabs(layer, cursor_after(layer, tile, {end - 1, head, segment}), view.upcoming);
     layer.cache.format->attend(view, queries.data(), int(queries.size()));
   }
 }
 
-void Attention::merge(const Layer& layer, const Team& team, int segment, float* into,
+void Attention::merge(const Layer& layer, const QueryTile& tile, int segment, float* into,
                       const float* next) {
   const int head_dim = layer.cache.head_dim;
-  for (int row = 0; row < size_of(team.members) * layer.group; ++row) {
+  for (int row = 0; row < size_of(tile.members) * layer.group; ++row) {
     const int at = row * summary_size(head_dim);
-    const Token& token = member(team.members.begin + row / layer.group);
+    const Token& token = member(tile.members.begin + row / layer.group);
     if (size_of(sight(token, segment, layer.rule.window).keys) > 0)
       kernels_.merge(into + at, next + at, head_dim);
   }
 }
 
-void Attention::write(const Layer& layer, const Team& team, int head, const float* summaries) {
+void Attention::write(const Layer& layer, const QueryTile& tile, int head, const float* summaries) {
   const int head_dim = layer.cache.head_dim;
-  for (int index = team.members.begin; index < team.members.end; ++index) {
+  for (int index = tile.members.begin; index < tile.members.end; ++index) {
     float* out = layer.out[order_[index]] + head * layer.group * head_dim;
     for (int i = 0; i < layer.group; ++i, summaries += summary_size(head_dim))
       kernels_.normalise(summaries, head_dim, out + i * head_dim);

@@ -15,8 +15,8 @@ namespace plancha {
 // merged from left to right, so how they are shared out changes no bit.
 class Attention {
  public:
-  Attention(const Kernels& kernels, int team_tokens, ThreadPool& pool)
-      : kernels_(kernels), team_tokens_(team_tokens), pool_(pool), workspaces_(pool.size()) {}
+  Attention(const Kernels& kernels, int tile_tokens, ThreadPool& pool)
+      : kernels_(kernels), tile_tokens_(tile_tokens), pool_(pool), workspaces_(pool.size()) {}
 
   // Called once a step. The batch must outlive the calls to run.
   void plan(const Batch& batch);
@@ -25,10 +25,10 @@ class Attention {
 
  private:
   // Tokens that read the same first page, and so probably many: they attend together.
-  struct Team {
+  struct QueryTile {
     Range members;      // of order_
     int segments;       // that its furthest token reaches
-    int first_segment;  // counting those of the teams before it
+    int first_segment;  // counting those of the tiles before it
     size_t first_slot;  // likewise, counting each segment once a member
   };
   struct Layer : AttentionLayer {
@@ -36,7 +36,7 @@ class Attention {
     size_t token_floats;  // in the summaries of one token's group
   };
   // The keys of one head that one of a step's tokens has in one segment.
-  struct Place {
+  struct Cursor {
     int member, head, segment;
   };
   struct Workspace {
@@ -44,26 +44,28 @@ class Attention {
     Scratch<float> summaries;
   };
 
-  void run_by_team(const Layer& layer);
+  void run_by_tile(const Layer& layer);
   void run_by_segment(const Layer& layer);
-  void begin(const Layer& layer, const Team& team, int head, float* summaries);
-  void summarise(const Layer& layer, const Team& team, int head, int segment, float* summaries,
+  void begin(const Layer& layer, const QueryTile& tile, int head, float* summaries);
+  void summarise(const Layer& layer, const QueryTile& tile, int head, int segment, float* summaries,
                  int thread);
-  void merge(const Layer& layer, const Team& team, int segment, float* into, const float* next);
-  void write(const Layer& layer, const Team& team, int head, const float* summaries);
-  Place place_after(const Layer& layer, const Team& team, Place last) const;
-  void find_slabs(const Layer& layer, Place place, const std::byte* (&slabs)[kSegmentPages]) const;
+  void merge(const Layer& layer, const QueryTile& tile, int segment, float* into,
+             const float* next);
+  void write(const Layer& layer, const QueryTile& tile, int head, const float* summaries);
+  Cursor cursor_after(const Layer& layer, const QueryTile& tile, Cursor last) const;
+  void find_slabs(const Layer& layer, Cursor cursor,
+                  const std::byte* (&slabs)[kSegmentPages]) const;
   Query sight(const Token& token, int segment, int window) const;
   bool share_pages(const Token& a, const Token& b, int segment) const;
   const Token& member(int index) const { return batch_->tokens[order_[index]]; }
 
   const Kernels& kernels_;
-  const int team_tokens_;  // that a segment serves, once it is fetched
+  const int tile_tokens_;  // that a segment serves, once it is fetched
   ThreadPool& pool_;
   const Batch* batch_ = nullptr;
   std::vector<int> order_;
-  std::vector<Team> teams_;
-  std::vector<int> segment_teams_;  // the team of each segment, all teams in a row
+  std::vector<QueryTile> tiles_;
+  std::vector<int> segment_tiles_;  // the tile of each segment, all tiles in a row
   size_t slots_ = 0;
   std::vector<Workspace> workspaces_;
   Scratch<float> segment_summaries_;

@@ -82,4 +82,10 @@ const KvFormat& find_kv_format(const Kernels& kernels, std::string_view name) {
   throw std::invalid_argument("no kernel for a KV cache in " + std::string(name));
 }
 
+const RowOp& find_row_op(const Kernels& kernels, std::string_view name) {
+  for (const RowOp& op : std::span(kernels.row_ops, kernels.row_op_count))
+    if (op.name == name) return op;
+  throw std::invalid_argument("no kernel for the op " + std::string(name));
+}
+
 }  // namespace plancha

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/dispatch.h"
+
 namespace plancha {
 
 Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& schedule,
@@ -25,7 +27,7 @@ void Program::add_stage(Stage stage) {
   if (!unfused_.empty()) {
     const auto run = [this, ops = std::exchange(unfused_, {})](Step& step) {
       pool_.run(step.rows, [&](int row, int) {
-        for (const RowOp& op : ops) op(step, row);
+        for (const RowTask& op : ops) op(step, row);
       });
     };
     stages_.push_back({"rows before " + stage.name.substr(0, stage.name.find(' ')), run});
@@ -50,11 +52,11 @@ void Program::embed_positions(PackedMatrix table, Rows out) {
   });
 }
 
-void Program::add(Rows x, Rows y, Rows out) {
-  require(y.width == x.width && out.width == x.width, "a sum has the wrong width");
-  unfused_.push_back([=](const Step&, int row) {
-    std::transform(x[row], x[row] + x.width, y[row], out[row], std::plus());
-  });
+void Program::map_rows(std::string_view name, const RowCall& call) {
+  const RowOp& op = find_row_op(kernels_, name);
+  if (!op.fits(call))
+    throw std::invalid_argument(std::string(name) + " does not fit its arguments");
+  unfused_.push_back([call, run = op.run](const Step&, int row) { run(call, row); });
 }
 
 void Program::gather(Rows x, std::span<const int32_t> order, Rows out) {
@@ -63,13 +65,6 @@ void Program::gather(Rows x, std::span<const int32_t> order, Rows out) {
   unfused_.push_back([=](const Step&, int row) {
     std::ranges::transform(order, out[row], [&](int32_t column) { return x[row][column]; });
   });
-}
-
-void Program::norm(Rows x, Norm norm, Rows out) {
-  require(norm.width > 0 && x.width % norm.width == 0 && out.width == x.width,
-          "a norm has the wrong width");
-  unfused_.push_back(
-      [=, this](const Step&, int row) { kernels_.norm(x[row], norm, x.width, out[row]); });
 }
 
 void Program::project(Rows x, const std::vector<Projection>& projections) {
@@ -119,7 +114,7 @@ void Program::mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Row
              [=, this](const Step&) { return experts_.work(experts); }});
 }
 
-void Program::turns(std::span<const float> frequencies, float magnitude, Rows out) {
+void Program::rope_angles(std::span<const float> frequencies, float magnitude, Rows out) {
   const size_t half = frequencies.size();
   require(size_t(out.width) == 2 * half, "the rotation has the wrong width");
   unfused_.push_back([=](const Step& step, int row) {
@@ -129,15 +124,6 @@ void Program::turns(std::span<const float> frequencies, float magnitude, Rows ou
       out[row][i] = float(std::cos(angle)) * magnitude;
       out[row][half + i] = float(std::sin(angle)) * magnitude;
     }
-  });
-}
-
-void Program::rotate(Rows x, Rows turns, int head_dim, Rows out) {
-  require(turns.width <= head_dim && x.width % head_dim == 0 && out.width == x.width &&
-              out.data != x.data,
-          "the rotation does not fit its input");
-  unfused_.push_back([=, this](const Step&, int row) {
-    kernels_.rotate(x[row], turns[row], turns.width / 2, x.width, head_dim, out[row]);
   });
 }
 
@@ -204,7 +190,7 @@ void Program::check(const Batch& batch) const {
   for (const Adapter* adapter : batch.adapters)
     if (adapter) adapters_.check(*adapter);
   for (const LogitsRequest& wanted : batch.logits_requests) {
-    require(size_t(wanted.row) < batch.tokens.size(), "a draw has no token");
+    require(size_t(wanted.row) < batch.tokens.size(), "a logits request has no token");
     require(wanted.allowed.empty() || wanted.allowed.size() * 8 >= size_t(vocabulary_),
             "a mask is too short");
     for (const std::vector<int>* ids :

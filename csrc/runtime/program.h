@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "runtime/adapters.h"
@@ -19,7 +20,7 @@ namespace plancha {
 constexpr int kMaxSize = 1 << 30;
 
 // Where a layer's keys and values go, and in what form.
-struct CachePlace {
+struct CacheSpec {
   const KvFormat* format;
   int head_dim;
   size_t offset;                          // within a page
@@ -29,7 +30,7 @@ struct CachePlace {
 
 struct AttentionCall {
   Rows queries, keys, values;
-  CachePlace place;
+  CacheSpec cache;
   AttentionRule rule;
   Rows out;
 };
@@ -57,23 +58,19 @@ class Program {
 
   void embed(PackedMatrix table, float scale, Rows out);
   void embed_positions(PackedMatrix table, Rows out);
-  void add(Rows x, Rows y, Rows out);
+  // Runs one of the kernels' row-wise ops.
+  void map_rows(std::string_view name, const RowCall& call);
   void gather(Rows x, std::span<const int32_t> order, Rows out);
-  void norm(Rows x, Norm norm, Rows out);
   void project(Rows x, const std::vector<Projection>& projections);
   void mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Rows out);
   // The cosines and sines of each token's position times the frequencies.
-  void turns(std::span<const float> frequencies, float magnitude, Rows out);
-  void rotate(Rows x, Rows turns, int head_dim, Rows out);
-  void hadamard(Rows x, int order, Rows out);
-  // Multiplies each head by a square matrix.
-  void rebase(Rows x, std::span<const float> basis, int head_dim, Rows out);
+  void rope_angles(std::span<const float> frequencies, float magnitude, Rows out);
   // Each stores the keys and values, and attends under one family of retention policies.
   void attend(const AttentionCall& call);
   void attend_heavy_hitters(const AttentionCall& call);
-  // The call's place is in the slow tier. With no basis, there are no sketches.
-  void attend_fetched(const AttentionCall& call, CachePlace sketch, std::span<const float> basis);
-  // From here on there is one row for each draw, not one for each token.
+  // The call's cache is in the slow tier. With no basis, there are no sketches.
+  void attend_fetched(const AttentionCall& call, CacheSpec sketch, std::span<const float> basis);
+  // From here on there is one row for each logits request, not one for each token.
   void select(const std::vector<std::pair<Rows, Rows>>& from_and_to);
   void sample(Rows logits);
   // For a model that is split over processes. The function is given the number of rows.
@@ -90,7 +87,7 @@ class Program {
     std::vector<Sample> samples;
     std::vector<const Adapter*> adapters = {};  // each row's; empty if none has one
   };
-  using RowOp = std::function<void(const Step&, int row)>;
+  using RowTask = std::function<void(const Step&, int row)>;
   struct Stage {
     std::string name;
     std::function<void(Step&)> run;
@@ -99,7 +96,7 @@ class Program {
 
   void add_stage(Stage stage);
   void multiply(Rows x, const WeightFormat& format, std::vector<Product> products);
-  static LayerCache locate(const PagePool& pool, const CachePlace& place, int heads,
+  static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);
   void check(const Batch& batch) const;
@@ -119,7 +116,7 @@ class Program {
   AdapterRunner adapters_;
   std::vector<Sampler> samplers_;
   Scratch<std::byte> packed_, encoded_;
-  std::vector<RowOp> unfused_;
+  std::vector<RowTask> unfused_;
   std::vector<Stage> stages_;
 };
 

@@ -1,31 +1,10 @@
 // The ops of a Program that concern the KV cache.
-#include <bit>
-
 #include "runtime/program.h"
 
 namespace plancha {
 
-void Program::hadamard(Rows x, int order, Rows out) {
-  require(order > 0 && std::has_single_bit(unsigned(order)) && x.width % order == 0 &&
-              out.width == x.width,
-          "the Hadamard matrix does not fit its input");
-  unfused_.push_back(
-      [=, this](const Step&, int row) { kernels_.hadamard(x[row], order, x.width, out[row]); });
-}
-
-void Program::rebase(Rows x, std::span<const float> basis, int head_dim, Rows out) {
-  require(head_dim > 0 && basis.size() == size_t(head_dim) * head_dim && x.width % head_dim == 0 &&
-              out.width == x.width && out.data != x.data,
-          "the basis does not fit its input");
-  unfused_.push_back([=, this](const Step&, int row) {
-    for (int at = 0; at < x.width; at += head_dim)
-      kernels_.rebase(x[row] + at, basis.data(), head_dim, head_dim, out[row] + at);
-  });
-}
-
-LayerCache Program::locate(const PagePool& pool, const CachePlace& place, int heads,
-                           size_t trailer) {
-  const auto& [format, head_dim, offset, mean_keys, centroids] = place;
+LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int heads, size_t trailer) {
+  const auto& [format, head_dim, offset, mean_keys, centroids] = spec;
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 256 dimensions");
   const size_t slab_bytes = size_t(format->token_bytes(head_dim)) * kPageTokens + trailer;
   require(offset % 4 == 0 && offset + heads * slab_bytes <= pool.page_bytes,
@@ -40,13 +19,13 @@ LayerCache Program::locate(const PagePool& pool, const CachePlace& place, int he
 }
 
 AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, size_t trailer) {
-  const auto& [queries, keys, values, place, rule, out] = call;
+  const auto& [queries, keys, values, spec, rule, out] = call;
   require(rule.window > 0, "a window must hold a token");
-  require(place.head_dim > 0 && keys.width % place.head_dim == 0 &&
-              queries.width % keys.width == 0 && values.width == keys.width &&
-              out.width == queries.width && pool.pages == pages_.pages,
+  require(spec.head_dim > 0 && keys.width % spec.head_dim == 0 && queries.width % keys.width == 0 &&
+              values.width == keys.width && out.width == queries.width &&
+              pool.pages == pages_.pages,
           "attention's inputs do not fit together");
-  const LayerCache cache = locate(pool, place, keys.width / place.head_dim, trailer);
+  const LayerCache cache = locate(pool, spec, keys.width / spec.head_dim, trailer);
   encoded_.reserve(size_t(max_tokens_) * cache.heads * cache.token_bytes());
   return {cache, rule, queries, out};
 }
@@ -82,13 +61,13 @@ void Program::attend_heavy_hitters(const AttentionCall& call) {
              [=](const Step& step) { return HeavyHitters::work(step.batch, layer); }});
 }
 
-void Program::attend_fetched(const AttentionCall& call, CachePlace place,
+void Program::attend_fetched(const AttentionCall& call, CacheSpec spec,
                              std::span<const float> basis) {
   require(call.rule.window == INT32_MAX, "fetching cannot have a window");
   const AttentionLayer layer = admit(call, slow_pages_);
-  require(basis.empty() || basis.size() == size_t(call.keys.width) * place.head_dim,
+  require(basis.empty() || basis.size() == size_t(call.keys.width) * spec.head_dim,
           "the basis does not fit the layer");
-  const Sketch sketch{locate(pages_, place, basis.empty() ? 0 : layer.cache.heads),
+  const Sketch sketch{locate(pages_, spec, basis.empty() ? 0 : layer.cache.heads),
                       basis.empty() ? nullptr : basis.data()};
   unfused_.push_back([=, this](const Step& step, int row) {
     const Token& token = step.batch.tokens[row];

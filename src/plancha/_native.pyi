@@ -32,7 +32,7 @@ class Adapter:
     def __init__(self, layers: Sequence[tuple[_Floats, _Floats] | None], /) -> None: ...
 
 class Program:
-    """The methods that record ops are called by name, from a trace. csrc/bindings.cpp has them."""
+    """The methods that record ops are called by name. csrc/bindings.cpp has them."""
 
     def __init__(
         self,

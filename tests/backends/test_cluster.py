@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, ModelError, SamplingParams
-from plancha.backends.cluster.mesh import Mesh
-from plancha.backends.cpu.trace import Trace
+from plancha.backends.cluster.process_group import ProcessGroup
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.engine.pipelined import PipelinedEngine
+from plancha.graph.ops import record
 from tests.engine.test_invariance import params, prompts
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.backends import native
@@ -41,14 +42,14 @@ def test_heads_need_not_divide_evenly(tmp_path, quantization):
 def test_each_part_holds_half_of_the_layers(tmp_path, split):
     shape = {"num_attention_heads": 8, "hidden_size": 128, "intermediate_size": 256}
     model = open_model(write_model(tmp_path, num_hidden_layers=4, head_dim=32, **shape))
-    whole, cluster = Trace(model), LocalCluster(model, 8, **{split: 2})
+    whole, cluster = CpuPlan(record(model)), LocalCluster(model, 8, **{split: 2})
 
-    def layer_bytes(trace):
-        return sum(each.nbytes for each in trace.matrices if each.rows != model.vocab_size)
+    def layer_bytes(plan):
+        return sum(each.nbytes for each in plan.matrices if each.rows != model.vocab_size)
 
     for part in (part for stage in cluster.stages for part in stage):
-        assert layer_bytes(part.trace) == layer_bytes(whole) / 2
-        assert part.trace.page_bytes < 0.6 * whole.page_bytes
+        assert layer_bytes(part.plan) == layer_bytes(whole) / 2
+        assert part.plan.page_bytes < 0.6 * whole.page_bytes
 
 
 KV_CHOICES = [
@@ -115,12 +116,12 @@ def test_one_long_prompt_fills_the_stages_and_may_be_aborted(deep_model):
 
 
 def test_a_stranger_cannot_join_a_stage():
-    first, second = Mesh("127.0.0.1", 0), Mesh("127.0.0.1", 1)
+    first, second = ProcessGroup("127.0.0.1", 0), ProcessGroup("127.0.0.1", 1)
     addresses = [first.address, second.address]
     with socket.create_connection(first.address) as stranger:
         stranger.sendall(bytes(32) + b"\1")
-        for mesh in (second, first):
-            mesh.join(addresses, b"k" * 32)
+        for group in (second, first):
+            group.join(addresses, b"k" * 32)
         assert stranger.recv(1) == b""
 
 

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 from plancha.weights.formats import FORMATS
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native

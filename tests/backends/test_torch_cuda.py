@@ -51,7 +51,7 @@ def test_a_draft_model_fits_in_the_same_share(sized, tiny_model):
     alone = sized().backend.kv_bytes
     engine = sized(speculative_config={"model": str(tiny_model)})
     draft = engine.speculator._drafter._engine.backend
-    assert draft.place.uses_triton and engine.backend.kv_bytes + draft.kv_bytes < alone - GIB / 5
+    assert draft.device.uses_triton and engine.backend.kv_bytes + draft.kv_bytes < alone - GIB / 5
 
 
 def test_the_host_tier_is_pinned_or_refused(sized, card):

@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves
 from plancha import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
-from plancha.backends.torch.place import Place
+from plancha.backends.torch.device import Device
 from plancha.backends.torch.plain import attention
+from plancha.backends.torch.program import TorchProgram
 from plancha.backends.torch.step import Step
-from plancha.backends.torch.trace import Trace
 from plancha.engine.speculation.costs import StepCosts
+from plancha.graph.ops import record
 from tests.support import engine_checks
 from tests.support.adapters import write_adapter
 from tests.support.architectures import ARCHITECTURES, write_architecture
@@ -239,10 +240,10 @@ def test_nothing_needs_a_type_that_metal_lacks():
 @pytest.mark.parametrize("name", ["gemma3_text", "gpt2"])
 def test_a_step_leaves_nothing_behind_on_the_host(tmp_path, name):
     """PyTorch refuses to mix its `meta` device with the CPU, as it would a GPU."""
-    place = Place(torch.device("meta"), torch.float16)
+    device = Device(torch.device("meta"), torch.float16)
     model = open_model(write_architecture(tmp_path, name))
-    trace = Trace(model, place, KvLayout(KV_FORMATS["k8v4"]))
-    trace.cache.allocate(2)
-    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [LogitsRequest(19)]), 1, place.device)
-    logits, _ = trace.run(step)
+    program = TorchProgram(record(model), device, KvLayout(KV_FORMATS["k8v4"]))
+    program.cache.allocate(2)
+    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [LogitsRequest(19)]), 1, device.target)
+    logits, _ = program.run(step)
     assert logits.is_meta and logits.shape == (1, model.vocab_size)

@@ -6,8 +6,9 @@ from functools import cache
 import numpy as np
 import pytest
 
-from plancha.backends.cpu.trace import Trace
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from plancha.graph.ops import record
 from plancha.tuning.kv_compare import METHODS
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.kv_statement import Layers, codes, hadamard
@@ -101,4 +102,7 @@ def test_a_nan_shows_in_its_own_answer_and_in_no_later_one(name):
 )
 def test_pages_are_smaller(small_model, name, ratio):
     model = open_model(small_model)
-    assert Trace(model).page_bytes >= ratio * Trace(model, KvLayout(KV_FORMATS[name])).page_bytes
+    assert (
+        CpuPlan(record(model)).page_bytes
+        >= ratio * CpuPlan(record(model), KvLayout(KV_FORMATS[name])).page_bytes
+    )

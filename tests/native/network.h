@@ -98,24 +98,24 @@ class Network {
     const Rows embedded = rows(width), placed = rows(width), x = rows(width), h = rows(width);
     p.embed(linear(vocabulary, width).weights, 7, embedded);
     p.embed_positions(linear(shape.positions, width).weights, placed);
-    p.add(embedded, placed, x);
-    p.norm(x, {vector(width), vector(width), width, 1e-5f}, h);
+    p.map_rows("add", {{embedded, placed}, {}, 0, 0, x});
+    p.map_rows("norm", {{x}, {{vector(width), width}, {vector(width), width}}, 1e-5f, 0, h});
 
     const Rows q = rows(q_width), k = rows(kv_width), v = rows(kv_width), normed = rows(q_width);
     const Rows turned = rows(q_width), mixed = rows(q_width), turns = rows(head_dim - 2);
     p.project(h, {{linear(q_width, width), Finish::kStore, kSilu, {}, q},
                   {linear(kv_width, width), Finish::kStore, kSilu, {}, k},
                   {linear(kv_width, width), Finish::kActivate, {1.6f, 0.07f, 3, 0}, {}, v}});
-    p.norm(q, {vector(head_dim), nullptr, head_dim, 1e-5f}, normed);
-    p.turns({vector(head_dim / 2 - 1), size_t(head_dim / 2 - 1)}, 1.1f, turns);
-    p.rotate(normed, turns, head_dim, turned);
+    p.map_rows("norm", {{q}, {{vector(head_dim), head_dim}}, 1e-5f, 0, normed});
+    p.rope_angles({vector(head_dim / 2 - 1), size_t(head_dim / 2 - 1)}, 1.1f, turns);
+    p.map_rows("rotate", {{normed, turns}, {}, 0, head_dim, turned});
     const Rows spread = rows(q_width), rebased = rows(q_width);
-    p.hadamard(turned, head_dim & -head_dim, spread);
-    p.rebase(spread, floats(head_dim * head_dim, 1.5f / std::sqrt(float(head_dim))), head_dim,
-             rebased);
+    p.map_rows("hadamard", {{turned}, {}, 0, head_dim & -head_dim, spread});
+    const std::span basis = floats(head_dim * head_dim, 1.5f / std::sqrt(float(head_dim)));
+    p.map_rows("rebase", {{spread}, {{basis.data(), int(basis.size())}}, 0, head_dim, rebased});
     const KvFormat& format = find_kv_format(kernels, cache.format);
-    const CachePlace place{&format, head_dim, 0, floats(kv_width, 1),
-                           floats(format.has_centroids ? 2 * kCentroids * kv_width : 0, 1)};
+    const CacheSpec place{&format, head_dim, 0, floats(kv_width, 1),
+                          floats(format.has_centroids ? 2 * kCentroids * kv_width : 0, 1)};
     const AttentionRule rule{1 / std::sqrt(float(head_dim)), cache.window,
                              vector(q_width / head_dim)};
     const AttentionCall call{rebased, k, v, place, rule, mixed};

@@ -2,7 +2,8 @@
 
 from plancha._native import instruction_sets
 from plancha.backends.cpu.backend import CpuBackend
-from plancha.backends.cpu.trace import Trace
+from plancha.backends.cpu.plan import CpuPlan
+from plancha.graph.ops import record
 
 INSTRUCTION_SETS = instruction_sets()
 
@@ -11,7 +12,7 @@ def native(
     model, instruction_set=INSTRUCTION_SETS[0], threads=2, pages=80, max_tokens=256, layout=None
 ):
     return CpuBackend(
-        Trace(model, layout),
+        CpuPlan(record(model), layout),
         pages=pages,
         max_tokens=max_tokens,
         threads=threads,

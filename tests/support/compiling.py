@@ -18,9 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
-from plancha.backends.torch.place import Place
+from plancha.backends.torch.device import Device
+from plancha.backends.torch.program import TorchProgram
 from plancha.backends.torch.step import Step
-from plancha.backends.torch.trace import Trace
+from plancha.graph.ops import record
 from tests.support.shapes import SHAPES, Borrowed, transformers_model
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -57,13 +58,13 @@ def compile_in_place_of_running(capability):
 
 
 def trace_steps(config, weights, dtype, cache, sizes=(1, 40, 3000)):
-    place = Place(torch.device("meta"), dtype, uses_triton=True)
+    device = Device(torch.device("meta"), dtype, uses_triton=True)
     model = Borrowed(transformers_model("meta", **config), weights).build()
-    trace = Trace(model, place, KvLayout(KV_FORMATS[cache]))
-    trace.cache.allocate(100)
+    program = TorchProgram(record(model), device, KvLayout(KV_FORMATS[cache]))
+    program.cache.allocate(100)
     for rows in sizes:
         batch = Batch([Chunk([0] * rows, 0, range(100))], [LogitsRequest(0)])
-        trace.run(Step.of(batch, trace.tile_tokens, place.device))
+        program.run(Step.of(batch, program.tile_tokens, device.target))
 
 
 def described(kernel):

@@ -23,7 +23,7 @@ from plancha.backends.batch import (
 from plancha.backends.calibration import CENTROIDS, Calibration
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.reference_sampler import sample_token
-from plancha.graph.ops import (
+from plancha.graph.layers import (
     GELU_TANH,
     SILU,
     Activation,
@@ -191,13 +191,14 @@ def linear_added_to(subject, columns):
 
 
 @case({f"output {at}": {"wanted": at} for at in range(4)})
-def linears(subject, wanted):
+def linear_beside_others(subject, wanted):
     """The first two are alike. Then come another format, and another order of columns."""
     order = np.random.default_rng(0).permutation(96).astype(np.int32)
     layers = [layer(40, 96, biased=False), layer(24, 96), layer(8, 96, "Q8_0")]
     layers.append(Linear(replace(matrix(16, 96), column_order=order)))
     x = activations(96)
-    check(subject, lambda ops, x: ops.linears(x, *layers)[wanted], (x,), apply(layers[wanted], x))
+    compute = lambda ops, x: [ops.linear(x, each) for each in layers][wanted]  # noqa: E731
+    check(subject, compute, (x,), apply(layers[wanted], x))
 
 
 @case({"gelu": {"activation": GELU_TANH}, "silu": {"activation": SILU}})

@@ -35,17 +35,17 @@ def check_parity_in_16_bits(folder, backend, length=330):
 
     The median token decides, as at any other a router's near tie may go the other way.
     """
-    tokens, place = random_tokens(length), backend.place
+    tokens, device = random_tokens(length), backend.device
 
     def theirs(dtype):
-        return transformers_logprobs(load_transformers(folder, dtype).to(place.device), tokens)
+        return transformers_logprobs(load_transformers(folder, dtype).to(device.target), tokens)
 
     def stray(logprobs):
         return np.median(np.abs(logprobs - exact).mean(axis=1))
 
     exact = theirs(torch.float32)
     ours = stray(log_softmax(all_logits(backend, tokens, (length - 30, 1, 9))))
-    allowed = stray(theirs(place.dtype))
+    allowed = stray(theirs(device.dtype))
     assert ours <= 2 * allowed, f"logprobs are off by {ours:.4f}, and theirs by {allowed:.4f}"
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 
 from plancha.backends.torch import cache, fitting
-from plancha.backends.torch.place import Place
+from plancha.backends.torch.device import Device
 
 _FORBIDDEN = ("_local_scalar_dense", "nonzero", "lift_fresh")
 
@@ -54,7 +54,7 @@ def capture(graph, pool, capture_error_mode):
         yield
 
 
-class Pretended(Place):
+class Pretended(Device):
     is_cuda = True
 
 
@@ -64,8 +64,8 @@ def install(patch):
     runtime = SimpleNamespace(
         cudaHostRegister=lambda address, size, flags: card.pinned.append(size) or card.refusal
     )
-    place = Pretended(torch.device("cpu"), torch.float16, uses_triton=True)
-    patch.setattr(fitting, "choose_place", lambda *_: place)
+    device = Pretended(torch.device("cpu"), torch.float16, uses_triton=True)
+    patch.setattr(fitting, "choose_device", lambda *_: device)
     patch.setattr(cache, "_unpin", id)
     stand_ins = {
         "mem_get_info": lambda: (card.free, 2 << 30),

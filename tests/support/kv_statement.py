@@ -7,7 +7,7 @@ import torch
 
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.engine.statistics import Statistics
-from plancha.graph.ops import AttentionState, Linear
+from plancha.graph.layers import AttentionState, Linear
 from plancha.weights.tensor import Tensor
 from tests.support.logits import all_logits
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.reference import ReferenceBackend
+from plancha.graph.ops import record
 from plancha.models import build_model
 from plancha.weights.checkpoint import open_checkpoint
 
@@ -15,7 +16,7 @@ def open_model(path, quantization=None):
 
 
 def reference(model, pages=80):
-    return ReferenceBackend(model, pages)
+    return ReferenceBackend(record(model), pages)
 
 
 def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):

@@ -5,7 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from plancha.backends.cluster.part import Part
+from plancha.backends.cluster.runner import ModelRunner
 from plancha.config import Config
 from plancha.runtime import workload_of
 from tests.support.backends import INSTRUCTION_SETS
@@ -20,16 +20,18 @@ class LocalCluster:
         stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
         workload, token = workload_of(self.config), os.urandom(32)
         self.stages = [
-            [Part(model, workload, (stage, rank), "127.0.0.1") for rank in range(ranks)]
+            [ModelRunner(model, workload, stage, rank, "127.0.0.1") for rank in range(ranks)]
             for stage in range(stages)
         ]
         self.threads = ThreadPoolExecutor(ranks)
         for stage in self.stages:
-            addresses = [part.mesh.address for part in stage]
-            joins = [self.threads.submit(part.mesh.join, addresses, token) for part in stage]
+            addresses = [runner.process_group.address for runner in stage]
+            joins = [
+                self.threads.submit(runner.process_group.join, addresses, token) for runner in stage
+            ]
             [join.result() for join in joins]
-        for part in itertools.chain(*self.stages):
-            part.load(pages, 1, INSTRUCTION_SETS[0])
+        for runner in itertools.chain(*self.stages):
+            runner.load(pages, 1, INSTRUCTION_SETS[0])
         self.most_in_flight = self.in_flight = 0
 
     @property
@@ -40,7 +42,7 @@ class LocalCluster:
         outputs = [None] * len(self.stages[0])
         for stage in self.stages:
             own = batch if stage is self.stages[-1] else replace(batch, logits_requests=())
-            outputs = list(self.threads.map(Part.run, stage, itertools.repeat(own), outputs))
+            outputs = list(self.threads.map(ModelRunner.run, stage, itertools.repeat(own), outputs))
         return outputs[0]
 
     def submit(self, batch):

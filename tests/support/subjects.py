@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from plancha.backends.torch.backend import TorchBackend
-from plancha.backends.torch.place import Place
-from plancha.backends.torch.trace import Trace
+from plancha.backends.torch.device import Device
+from plancha.backends.torch.program import TorchProgram
+from plancha.graph.ops import record
 from tests.support.logits import reference
 
 FLOAT32_ERROR = 2e-5
@@ -26,14 +27,14 @@ class Subject:
 REFERENCE = Subject(lambda model, pages, layout=None: reference(model, pages), serves=False)
 
 
-def on_torch(model, place, pages=80, layout=None):
-    backend = TorchBackend(Trace(model, place, layout), pages=pages, threads=2)
+def on_torch(model, device, pages=80, layout=None):
+    backend = TorchBackend(TorchProgram(record(model), device, layout), pages=pages, threads=2)
     for layer in backend.cache.layers:
         layer.memory.fill_(255)  # NaNs, to show any reading of a slot that was not written
     return backend
 
 
 def torch_subject(dtype, device="cpu", uses_triton=False):
-    place = Place(torch.device(device), dtype, uses_triton)
+    device = Device(torch.device(device), dtype, uses_triton)
     error = max(FLOAT32_ERROR, 2 * torch.finfo(dtype).eps)
-    return Subject(lambda model, **options: on_torch(model, place, **options), error, error)
+    return Subject(lambda model, **options: on_torch(model, device, **options), error, error)

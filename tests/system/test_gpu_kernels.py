@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from plancha import LoRARequest, SamplingParams
-from plancha.backends.torch.place import Place
+from plancha.backends.torch.device import Device
 from tests.support.adapters import write_adapter
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.conformance import CASES, SERVING_CASES
@@ -95,7 +95,7 @@ def test_graphs_give_the_bits_of_eager_steps_alone(tmp_path, monkeypatch):
 def test_every_architecture_matches_transformers_in_the_interpreter(tmp_path, name):
     folder, place = (
         write_architecture(tmp_path, name),
-        Place(torch.device("cpu"), torch.float16, True),
+        Device(torch.device("cpu"), torch.float16, True),
     )
     check_parity_in_16_bits(folder, on_torch(open_model(folder), place), length=70)
 

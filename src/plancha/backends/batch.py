@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 from plancha.weights.formats import Floats
 
 BIAS = np.dtype([("token", np.int32), ("bias", np.float32)])
@@ -57,7 +57,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     seed: int = 0
-    # These can be as long as the vocabulary, so they are packed once and every draw borrows them.
+    # These can be as long as the vocabulary, so they are packed once and every step borrows them.
     logit_bias: bytes = b""  # from `pack_biases`
     only: bytes = b""  # from `pack_tokens`; if not empty, no other token is chosen
 
@@ -80,7 +80,7 @@ class LogitsRequest:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside it
     named: Sequence[int] = ()  # other tokens to report, if `logprobs` is set
     hidden: bool = False  # whether to report the state that the logits were made from
-    # If not empty, bit i says whether token i exists for this draw, logprobs included.
+    # If not empty, bit i says whether token i exists for this request, logprobs included.
     allowed: bytes = b""
     banned: Sequence[int] = ()
     # The history that penalties apply to.
@@ -96,7 +96,7 @@ class Batch:
 
 
 class Sample(NamedTuple):
-    """A draw's result. Logprobs are the model's own, before any bias, penalty or temperature."""
+    """A logits request's result. Logprobs are from before any bias, penalty or temperature."""
 
     token: int  # negative if the logits were not numbers, or every token was banned
     logprob: float

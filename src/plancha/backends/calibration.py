@@ -47,8 +47,8 @@ class Calibration:
         )
         return Calibration(mean_keys, centroids, self.bases, skews)
 
-    def check_layer(self, layer: int, heads: int, dim: int) -> None:
-        if layer >= len(self.mean_keys) or self.mean_keys.shape[1:] != (heads, dim):
+    def check_heads(self, heads: int, dim: int) -> None:
+        if self.mean_keys.shape[1:] != (heads, dim):
             raise ModelError(_MISFIT)
 
     def check_layer_count(self, layers: int) -> None:

@@ -38,5 +38,4 @@ class KvLayout:
     format: KvFormat = KV_FORMATS["auto"]
     policy: str = "full"
     calibration: "Calibration | None" = None
-    layers: range = range(1 << 31)  # those whose keys and values are kept here
     is_tapped: bool = False  # whether a step's queries, keys and values can be read after it

@@ -12,7 +12,7 @@ import numpy as np
 
 from plancha.backends.batch import Backend, LowRank
 from plancha.errors import ModelError, brief, first_line
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 from plancha.weights.lora import Update, read_lora
 
 

@@ -1,1 +1,1 @@
-"""The operations in which models are written, and the graph that records them."""
+"""The operations in which models are written, the graph that records them, and its passes."""

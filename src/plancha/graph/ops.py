@@ -1,116 +1,83 @@
-"""The operations in which models are written."""
+"""The operations in which models are written. Each records nodes, and computes nothing."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol
 
-from plancha.weights.formats import Floats
+from plancha.graph import nodes
+from plancha.graph.layers import Activation, AttentionState, Experts, Linear, Norm, Rope
+from plancha.graph.nodes import Graph, Node, Value
 from plancha.weights.tensor import Tensor
 
-X = TypeVar("X")  # a back end's activations: one row for each token of the step
 
+class Ops:
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._states: list[AttentionState] = []
+        self._hidden: Value | None = None
+        self._angles: dict[Rope, Value] = {}
+        self._reordered: dict[tuple[Value, bytes], Value] = {}
 
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None = None
-    name: str = ""  # by which adapters know it
-    # If the checkpoint has it within a larger layer: that one's name, these outputs, and its count.
-    fused: tuple[str, range, int] | None = None
-
-    @property
-    def fused_name(self) -> str:
-        return self.fused[0] if self.fused else ""
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm or, with a bias, a layer norm. It applies to each run as long as the weight."""
-
-    weight: Tensor
-    epsilon: float
-    bias: Tensor | None = None
-
-
-class Activation(NamedTuple):
-    """x * sigmoid(slope * x + cubic * x^3), with x capped at the limit.
-
-    As a gate, it multiplies a value that is kept within the limit and then shifted.
-    """
-
-    slope: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf
-    shift: float = 0.0
-
-
-SILU = Activation()
-GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-
-
-@dataclass(frozen=True)
-class Experts:
-    """Gated MLPs, of which the router chooses a few for each token."""
-
-    router: Linear
-    gates: Sequence[Linear]
-    ups: Sequence[Linear]
-    downs: Sequence[Linear]
-    activation: Activation
-    chosen: int
-    normalise: bool  # whether the softmax is over the chosen experts or over all
-
-
-@dataclass(frozen=True, eq=False)
-class Rope:
-    """Turns dimensions i and i + len(frequencies) of each head by position * frequencies[i]."""
-
-    head_dim: int
-    frequencies: Floats
-    magnitude: float = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class AttentionState:
-    """One layer's causal attention. Each instance gets its own part of every KV page."""
-
-    kv_heads: int
-    head_dim: int
-    scale: float
-    window: int | None = None  # how many tokens each sees, itself included
-    sinks: Tensor | None = None  # each query head's score for a key whose value is zero
-
-
-class Ops(Protocol[X]):
-    def embed(self, table: Tensor, scale: float = 1.0) -> X:
+    def embed(self, table: Tensor, scale: float = 1.0) -> Value:
         """The table's row for each token."""
+        return self._record(nodes.Embed(table, scale, False, Value(table.columns)))
 
-    def embed_positions(self, table: Tensor) -> X: ...
+    def embed_positions(self, table: Tensor) -> Value:
+        return self._record(nodes.Embed(table, 1.0, True, Value(table.columns)))
 
-    def add(self, x: X, y: X) -> X: ...
+    def add(self, x: Value, y: Value) -> Value:
+        return self._record(nodes.Add(x, y, Value(x.width)))
 
-    def norm(self, x: X, norm: Norm) -> X: ...
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._record(nodes.Normalise(x, norm, Value(x.width)))
 
-    def linear(self, x: X, layer: Linear, add_to: X | None = None) -> X: ...
+    def linear(self, x: Value, layer: Linear, add_to: Value | None = None) -> Value:
+        return self._project(x, layer, add_to=add_to)
 
-    def linears(self, x: X, *layers: Linear) -> list[X]:
-        """Several projections of one input, which a back end may compute together."""
+    def activated(self, x: Value, layer: Linear, activation: Activation) -> Value:
+        return self._project(x, layer, activation=activation)
 
-    def activated(self, x: X, layer: Linear, activation: Activation) -> X: ...
-
-    def gated(self, x: X, gate: Linear, up: Linear, activation: Activation) -> X:
+    def gated(self, x: Value, gate: Linear, up: Linear, activation: Activation) -> Value:
         """activation(gate(x)) * up(x)."""
+        return self._project(x, up, activation=activation, gate=self._project(x, gate))
 
-    def experts(self, x: X, experts: Experts, add_to: X) -> X: ...
+    def experts(self, x: Value, experts: Experts, add_to: Value) -> Value:
+        scores = self._project(x, experts.router)
+        return self._record(nodes.MixExperts(x, scores, experts, add_to, Value(x.width)))
 
-    def rope(self, x: X, rope: Rope) -> X: ...
+    def rope(self, x: Value, rope: Rope) -> Value:
+        if rope not in self._angles:
+            angles = Value(2 * len(rope.frequencies))
+            self._angles[rope] = self._record(nodes.RopeAngles(rope, angles))
+        return self._record(nodes.Rotate(x, self._angles[rope], rope.head_dim, Value(x.width)))
 
-    def attend(self, queries: X, keys: X, values: X, state: AttentionState) -> X:
+    def attend(self, queries: Value, keys: Value, values: Value, state: AttentionState) -> Value:
         """Store the keys and values, then attend to all that each token may see in the cache."""
+        layer, out = len(self._states), Value(queries.width)
+        self._states.append(state)
+        return self._record(nodes.Attend(queries, keys, values, state, layer, out))
 
-    def select(self, x: X) -> X:
+    def select(self, x: Value) -> Value:
         """Keep the rows whose logits are wanted. Earlier values may not be used after this."""
+        return self._record(nodes.Select((x,), (Value(x.width),)))
+
+    def _project(
+        self,
+        x: Value,
+        layer: Linear,
+        add_to: Value | None = None,
+        activation: Activation | None = None,
+        gate: Value | None = None,
+    ) -> Value:
+        self._hidden = x
+        if (order := layer.weight.column_order) is not None:
+            if (key := (x, order.tobytes())) not in self._reordered:
+                self._reordered[key] = self._record(nodes.GatherColumns(x, order, Value(x.width)))
+            x = self._reordered[key]
+        out = Value(layer.weight.rows)
+        return self._record(nodes.Project(x, layer, out, add_to, activation, gate))
+
+    def _record(self, node: Node) -> Value:
+        self._nodes.append(node)
+        return node.outputs[0]
 
 
 class Model(Protocol):
@@ -120,5 +87,12 @@ class Model(Protocol):
     @property
     def max_positions(self) -> int: ...
 
-    def forward(self, ops: Ops[X]) -> X:
-        """Return logits. It must make the same calls every time, as they may be recorded."""
+    def forward(self, ops: Ops) -> Value:
+        """Return logits."""
+
+
+def record(model: Model) -> Graph:
+    """The model's graph. No weight is read."""
+    ops = Ops()
+    logits = model.forward(ops)
+    return Graph(ops._nodes, logits, ops._hidden or logits, logits.width, ops._states)

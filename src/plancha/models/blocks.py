@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plancha.errors import ModelError
-from plancha.graph.ops import (
+from plancha.graph.layers import (
     GELU_TANH,
     SILU,
     Activation,
@@ -12,10 +12,10 @@ from plancha.graph.ops import (
     Experts,
     Linear,
     Norm,
-    Ops,
     Rope,
-    X,
 )
+from plancha.graph.nodes import Value
+from plancha.graph.ops import Ops
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings
 
@@ -70,8 +70,8 @@ class Attention:
     rope: Rope | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys
 
-    def __call__(self, ops: Ops[X], x: X, add_to: X | None = None) -> X:
-        queries, keys, values = ops.linears(x, self.query, self.key, self.value)
+    def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
+        queries, keys, values = (ops.linear(x, each) for each in (self.query, self.key, self.value))
         if self.head_norms:
             queries, keys = map(ops.norm, (queries, keys), self.head_norms)
         if self.rope:
@@ -95,7 +95,7 @@ class GatedMlp:
         gate, up = (weights.linear(half, inner, width) for half in halves)
         return cls(gate, up, weights.linear(f"{name}.down_proj", width, inner), activation)
 
-    def __call__(self, ops: Ops[X], x: X, add_to: X | None = None) -> X:
+    def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
         return ops.linear(ops.gated(x, self.gate, self.up, self.activation), self.down, add_to)
 
 
@@ -132,7 +132,7 @@ class Mixture:
         gates, ups, downs = layers
         return cls(Experts(scores, gates, ups, downs, mlps[0].activation, chosen, normalise))
 
-    def __call__(self, ops: Ops[X], x: X, add_to: X) -> X:
+    def __call__(self, ops: Ops, x: Value, add_to: Value) -> Value:
         return ops.experts(x, self.experts, add_to)
 
 

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from plancha.graph.ops import Norm, Ops, X
+from plancha.graph.layers import Norm
+from plancha.graph.nodes import Value
+from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, Heads
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
@@ -51,7 +53,7 @@ class Gemma3(Llama):
         }
         super().__init__(config.with_changes(own), weights, context)
 
-    def forward(self, ops: Ops[X]) -> X:
+    def forward(self, ops: Ops) -> Value:
         x = ops.embed(self.embedding, self.width**0.5)
         for blocks in self.layers:
             for before, block, after in blocks:

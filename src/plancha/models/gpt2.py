@@ -1,6 +1,8 @@
 """GPT-2: learned positions, layer norms and an ungated MLP."""
 
-from plancha.graph.ops import AttentionState, Linear, Norm, Ops, X
+from plancha.graph.layers import AttentionState, Linear, Norm
+from plancha.graph.nodes import Value
+from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, Heads, read_activation
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings
@@ -58,7 +60,7 @@ class Gpt2:
         self.layers = [layer(f"h.{index}") for index in range(config.size("num_hidden_layers"))]
         self.final_norm = norm("ln_f")
 
-    def forward(self, ops: Ops[X]) -> X:
+    def forward(self, ops: Ops) -> Value:
         x = ops.add(ops.embed(self.embedding), ops.embed_positions(self.positions))
         for attention_norm, attention, mlp_norm, up, down in self.layers:
             x = attention(ops, ops.norm(x, attention_norm), add_to=x)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from plancha.graph.ops import Activation
+from plancha.graph.layers import Activation
 from plancha.models.blocks import Attention, GatedMlp, Mixture, unstack_experts
 from plancha.models.llama import Llama
 

@@ -2,7 +2,9 @@
 
 from typing import Any, ClassVar
 
-from plancha.graph.ops import AttentionState, Linear, Norm, Ops, X
+from plancha.graph.layers import AttentionState, Linear, Norm
+from plancha.graph.nodes import Value
+from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, GatedMlp, Heads, Mixture, read_activation
 from plancha.models.parameters import Parameters
 from plancha.models.rope import build_rope, read_scaling
@@ -42,7 +44,7 @@ class Llama:
         self.layers = [self.layer(f"model.layers.{index}", index) for index in range(count)]
         self.final_norm = self.norm("model.norm")
 
-    def forward(self, ops: Ops[X]) -> X:
+    def forward(self, ops: Ops) -> Value:
         x = ops.embed(self.embedding)
         for attention_norm, attention, mlp_norm, mlp in self.layers:
             x = attention(ops, ops.norm(x, attention_norm), add_to=x)

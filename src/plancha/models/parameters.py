@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from plancha.errors import ModelError, brief
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.formats import FORMATS
 from plancha.weights.quantize import METHODS, quantize

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 from plancha.models.llama import Llama
 
 

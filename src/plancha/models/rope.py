@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from plancha.errors import ModelError, brief
-from plancha.graph.ops import Rope
+from plancha.graph.layers import Rope
 from plancha.weights.formats import Floats
 from plancha.weights.settings import Settings
 

@@ -11,7 +11,7 @@ import ray
 from plancha.backends.batch import Batch, LowRank, Sample
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.errors import ModelError, PlanchaError, first_line
-from plancha.graph.ops import Linear
+from plancha.graph.layers import Linear
 
 _PING_SECONDS = 0.5
 

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, cast
 
 from plancha.backends.batch import Backend
 from plancha.backends.cluster import connection
-from plancha.backends.cluster.mesh import TOKEN_BYTES
-from plancha.backends.cluster.shards import Shard
+from plancha.backends.cluster.process_group import TOKEN_BYTES
 from plancha.backends.config import DeviceConfig
 from plancha.backends.cpu.loader import choose_instruction_set, warn_of_gpu_options
-from plancha.backends.cpu.trace import Trace
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import Needs, Room, size_pool
 from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError
 from plancha.files import user_path
+from plancha.graph import parallel
+from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
 
@@ -50,11 +51,10 @@ def probe(device: DeviceConfig) -> None:
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
     device = workload.device
     stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
-    whole = Trace(model.network, workload.layout)
-    if stages > (layers := len(whole.states)):
-        raise ModelError(f"pipeline_parallel_size is {stages}, but there are {layers} layers")
-    if ranks > 1:  # refused here, before Ray takes its time to start
-        Trace(Shard(model.network, whole, 0, ranks, lambda *_: None))
+    # What cannot be split or run is refused here, before Ray takes its time to start.
+    whole = CpuPlan(graph := record(model.network), workload.layout)
+    parallel.cut_stage(graph, 0, stages)
+    parallel.shard(graph, 0, ranks)
 
     warn_of_gpu_options(device)
     logger.info("Starting %d workers on Ray", stages * ranks)

@@ -13,7 +13,7 @@ from plancha import machine
 from plancha._native import instruction_sets
 from plancha.address import Address
 from plancha.backends.batch import Batch, Sample
-from plancha.backends.cluster.part import Part
+from plancha.backends.cluster.runner import ModelRunner
 from plancha.backends.loading import Workload
 from plancha.backends.sizing import Needs
 from plancha.models.loading import load_model
@@ -37,40 +37,42 @@ class Worker:
         source: str,
         config: ModelConfig,
         workload: Workload,
-        place: tuple[int, int],
+        stage_and_rank: tuple[int, int],
         environment: Mapping[str, str],
     ) -> Survey:
         """Work out its part, without reading any weight yet."""
         os.environ.update(environment)
         network = load_model(source, config).network
-        self._part = part = Part(network, workload, place, ray.util.get_node_ip_address())
+        self._runner = runner = ModelRunner(
+            network, workload, *stage_and_rank, ray.util.get_node_ip_address()
+        )
         # Every adapter that is in use has a place, however few the server keeps besides.
         self._adapter = lru_cache(workload.max_loras + workload.max_num_seqs)(
-            lambda reference: part.prepare_adapter(ray.get(reference))
+            lambda reference: runner.prepare_adapter(ray.get(reference))
         )
-        activations = part.trace.activation_bytes(workload.step_tokens)
+        activations = runner.plan.activation_bytes(workload.step_tokens)
         return Survey(
-            Needs(part.trace.weight_bytes, part.trace.page_bytes, working_bytes=activations),
+            Needs(runner.plan.weight_bytes, runner.plan.page_bytes, working_bytes=activations),
             ray.get_runtime_context().get_node_id(),
             socket.gethostname(),
             machine.available_memory(),
             machine.usable_threads(),
             instruction_sets(),
-            part.mesh.address,
+            runner.process_group.address,
         )
 
     def join(self, addresses: Sequence[Address], token: bytes) -> None:
-        self._part.mesh.join(addresses, token)
+        self._runner.process_group.join(addresses, token)
 
     def load(self, pages: int, threads: int, instruction_set: str) -> None:
-        self._part.load(pages, threads, instruction_set)
+        self._runner.load(pages, threads, instruction_set)
 
     def run(self, batch: Batch, inputs: list[Floats] | None) -> list[Floats] | list[Sample]:
         chunks = [
             replace(chunk, adapter=chunk.adapter and self._adapter(chunk.adapter))
             for chunk in batch.chunks
         ]
-        return self._part.run(replace(batch, chunks=chunks), inputs)
+        return self._runner.run(replace(batch, chunks=chunks), inputs)
 
     def ping(self) -> None:
         pass

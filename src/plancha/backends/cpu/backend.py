@@ -1,24 +1,25 @@
-"""Turning a trace into a native program, and running it."""
+"""Turning a plan into a native program, and running it."""
 
 import hashlib
 import inspect
 import platform
 import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from plancha import machine
 from plancha._native import Adapter, Program, Threads
 from plancha.backends.batch import Batch, LowRank, Sample
+from plancha.backends.cpu.kernels import Call, Callback
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.backends.cpu.packing import pack_matrices, padded
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.cpu.schedule import Schedule, choose_schedule, schedule_path
-from plancha.backends.cpu.trace import Trace, Value
 from plancha.backends.kv_layout import PAGE_TOKENS
+from plancha.graph.nodes import Value
 from plancha.weights.formats import Floats
 from plancha.weights.tensor import Tensor
 
@@ -47,7 +48,7 @@ class CpuBackend:
 
     def __init__(
         self,
-        trace: Trace,
+        plan: CpuPlan,
         *,
         pages: int,
         max_tokens: int,
@@ -59,43 +60,49 @@ class CpuBackend:
     ) -> None:
         """`thread_pools` are by size, and are shared with other back ends."""
         self.pages = pages
-        self.kv_bytes = pages * trace.page_bytes
-        self.page_bytes = trace.page_bytes
-        self.layers = trace.layers
+        self.kv_bytes = pages * plan.page_bytes
+        self.page_bytes = plan.page_bytes
+        self.layers = plan.layers
         self.last_seconds = 0.0  # that the last step spent in native code
-        self.schedule_path = schedule_path(trace, instruction_set, threads)
+        self.schedule_path = schedule_path(plan.matrices, instruction_set, threads)
         if isinstance(schedule, str):
             schedule = choose_schedule(schedule, self.schedule_path)
-        self._ops = trace.ops
+        graph = plan.graph
+        self._calls = [plan.kernels[type(node)](node) for node in graph.nodes]
+        if graph.logits:
+            self._calls.append(Call("sample", (graph.logits,)))
         self._max_tokens = max_tokens
         self._allowed_threads = threads
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
         self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
-        slow_bytes = pages * trace.kv.slow_page.size
+        slow_bytes = pages * plan.kv.slow_page.size
         slow = (
             reserve_on_disk(slow_bytes, slow_folder)
             if slow_folder
             else reserve(slow_bytes, huge_pages=True)
         )
-        self._slow_kv = slow.reshape(pages, trace.kv.slow_page.size)
-        self._taps = trace.taps
-        self._matrices = pack_matrices(list(trace.matrices), threads)
-        owners = trace.buffer_owners()
+        self._slow_kv = slow.reshape(pages, plan.kv.slow_page.size)
+        self._taps = plan.taps
+        self._matrices = pack_matrices(plan.matrices, threads)
+        owners = plan.buffer_owners
         buffers = {owner: _buffer(max_tokens, owner.width) for owner in set(owners.values())}
         self._buffers = {value: buffers[owner] for value, owner in owners.items()}
-        self._vocab_size = trace.vocab_size
-        # Their first rows are the last step's draws'. A part of a model may have neither.
+        self._vocab_size = graph.vocab_size
+        # Their first rows are those that the last step wanted. A part of a model may have neither.
         self.logits, self._hidden = (
-            self._buffers.get(value, np.empty((self._max_tokens, 0), np.float32))
-            for value in (trace.logits, trace.hidden or trace.logits)
+            self._buffers[value] if value else np.empty((max_tokens, 0), np.float32)
+            for value in (graph.logits, graph.hidden)
         )
         self.use(schedule)
 
     def use(self, schedule: Schedule) -> None:
-        def place(argument: object) -> object:
+        def bind(argument: object) -> object:
             if isinstance(argument, tuple):
-                return tuple(map(place, argument))
+                return tuple(map(bind, argument))
+            if isinstance(argument, Callback):
+                function, buffers = argument.function, [self._buffers[x] for x in argument.values]
+                return lambda rows: function(*(buffer[:rows] for buffer in buffers))
             if isinstance(argument, Tensor):
                 return (
                     argument.format.name,
@@ -110,11 +117,8 @@ class CpuBackend:
             self._instruction_set, self._pool(), schedule, self._max_tokens, self._kv, self._slow_kv
         )
         self._program.set_vocabulary(self._vocab_size)
-        for op in self._ops:
-            arguments = list(map(place, op.arguments))
-            if op.method == "exchange":
-                arguments = [partial(_exchange, *arguments)]
-            getattr(self._program, op.method)(*arguments)
+        for method, arguments in self._calls:
+            getattr(self._program, method)(*map(bind, arguments))
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         return Adapter([each and (_padded(each.down), _padded(each.up.T)) for each in updates])
@@ -129,12 +133,11 @@ class CpuBackend:
         ]
 
     def tapped(self, rows: int) -> list[Floats]:
-        return [
-            np.stack(
-                [self._buffers[each[at]][:rows].reshape(rows, -1, dim) for dim, each in self._taps]
-            )
-            for at in range(3)
-        ]
+        layers = (
+            [self._buffers[x][:rows].reshape(rows, -1, node.state.head_dim) for x in node.inputs]
+            for node in self._taps
+        )
+        return [np.stack(each) for each in zip(*layers, strict=True)]
 
     def page(self, index: int) -> memoryview:
         return memoryview(self._kv[index])
@@ -144,6 +147,7 @@ class CpuBackend:
 
     def identity(self) -> bytes:
         digest = hashlib.sha256(Path(inspect.getfile(Program)).read_bytes())
+        numbers: dict[Value, int] = {}
 
         def add(argument: object) -> None:
             if isinstance(argument, tuple):
@@ -154,13 +158,14 @@ class CpuBackend:
             elif isinstance(argument, np.ndarray):
                 add(argument.shape)
                 digest.update(np.ascontiguousarray(argument).data)
-            else:  # a Value's text has its last use, which tells most values apart
+            elif isinstance(argument, Value):
+                add((numbers.setdefault(argument, len(numbers)), argument.width))
+            else:
                 digest.update(f"{argument!r};".encode())
 
         # The C library computes RoPE's sines.
         add((self._instruction_set, platform.libc_ver(), self.page_bytes))
-        for op in self._ops:
-            add((op.method, op.arguments))
+        add(tuple(self._calls))
         return digest.digest()
 
     def profile(self, batch: Batch) -> list[Timing]:
@@ -176,11 +181,6 @@ class CpuBackend:
         if count not in self._threads:
             self._threads[count] = Threads(count)
         return self._threads[count]
-
-
-def _exchange(function: Any, *buffers_and_rows: Any) -> None:
-    *buffers, rows = buffers_and_rows
-    function(*(buffer[:rows] for buffer in buffers))
 
 
 def _padded(rows: Floats) -> Floats:

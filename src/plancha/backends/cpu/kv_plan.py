@@ -1,14 +1,15 @@
-"""Where each layer's keys and values go in a page, and the native op that attends to them."""
+"""Where each layer's keys and values go in a page, and the nodes that its KV format needs."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from plancha._native import LEDGER_BYTES, slab_bytes
-from plancha.backends.calibration import hadamard_matrix, sketch_columns
+from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
 from plancha.backends.kv_layout import KvLayout
 from plancha.errors import ModelError
-from plancha.graph.ops import AttentionState
+from plancha.graph.nodes import Attend, Graph, Node, RowWise, Value
 from plancha.weights.formats import Floats
 
 _NOTHING = np.empty(0, np.float32)
@@ -16,11 +17,38 @@ _NOTHING = np.empty(0, np.float32)
 _UNSKETCHED_LAYERS = 2
 
 
-class LayerPlan(NamedTuple):
-    method: str
-    place: tuple[str, int, int, Floats, Floats]
-    further_arguments: tuple[object, ...]
-    basis: Floats | None  # for the queries and keys, after their rotation
+class CacheSpec(NamedTuple):
+    """Where a layer's keys and values go, and in what form."""
+
+    format: str
+    head_dim: int
+    offset: int  # within a page
+    mean_keys: Floats = _NOTHING
+    centroids: Floats = _NOTHING
+
+
+@dataclass(eq=False)
+class PagedAttend(Attend):
+    cache: CacheSpec
+    evicts: bool  # under h2o
+    sketch: tuple[CacheSpec, Floats] | None  # under infinigen: the sketches, and their basis
+
+
+@dataclass(eq=False)
+class Hadamard(RowWise):
+    x: Value
+    order: int
+    out: Value
+
+
+@dataclass(eq=False)
+class Rebase(RowWise):
+    """Multiplies each head by a square matrix."""
+
+    x: Value
+    basis: Floats
+    head_dim: int
+    out: Value
 
 
 class _Page:
@@ -44,53 +72,64 @@ class _Page:
 
 
 class KvPlan:
-    def __init__(self, layout: KvLayout) -> None:
-        self.layout = layout
+    """Its `graph` has a `PagedAttend` for each attention, between the format's rotations."""
+
+    def __init__(self, graph: Graph, layout: KvLayout) -> None:
+        if layout.policy in ("h2o", "infinigen") and any(each.window for each in graph.states):
+            raise ModelError(f"kv_policy {layout.policy} cannot be used with sliding-window layers")
+        if layout.calibration:
+            layout.calibration.check_layer_count(len(graph.states))
+        self._layout = layout
         self.page, self.slow_page = _Page(), _Page()
-        self._layers = 0
+        lowered = (self._lower(n) if isinstance(n, Attend) else [n] for n in graph.nodes)
+        self.graph = graph.with_nodes([node for each in lowered for node in each])
 
-    def add(self, state: AttentionState) -> LayerPlan:
-        policy, kernel = self.layout.policy, self.layout.format.kernel
-        if state.window and policy in ("h2o", "infinigen"):
-            raise ModelError(f"kv_policy {policy} cannot be used with sliding-window layers")
-        fitted, dim = self._calibration(state), state.head_dim
-        heads = state.kv_heads if self._layers in self.layout.layers else 0
-        self._layers += 1
+    def _lower(self, node: Attend) -> list[Node]:
+        form, dim, fitted = self._layout.format, node.state.head_dim, self._calibration(node)
+        nodes: list[Node] = []
 
+        def prepared(x: Value, is_scored: bool) -> Value:
+            if form.is_rotated:
+                nodes.append(Hadamard(x, hadamard_order(dim), x := Value(x.width)))
+            if is_scored and form.calibration == "basis":
+                nodes.append(Rebase(x, fitted["basis"], dim, x := Value(x.width)))
+            return x
+
+        queries, keys, values = map(prepared, node.inputs, (True, True, False))
+        out = Value(node.out.width) if form.is_rotated else node.out
+        cache, sketch = self._allot(node, fitted), self._allot_sketch(node, fitted)
+        attention = queries, keys, values, node.state, node.layer, out
+        nodes.append(PagedAttend(*attention, cache, self._layout.policy == "h2o", sketch))
+        if form.is_rotated:  # the rotation is its own inverse
+            nodes.append(Hadamard(out, hadamard_order(dim), node.out))
+        return nodes
+
+    def _allot(self, node: Attend, fitted: dict[str, Floats]) -> CacheSpec:
+        form, policy, dim = self._layout.format, self._layout.policy, node.state.head_dim
         page = self.slow_page if policy == "infinigen" else self.page
-        offset = page.allot(heads, slab_bytes(kernel, dim) + LEDGER_BYTES * (policy == "h2o"))
-        used = self.layout.format.calibration
+        slab = slab_bytes(form.kernel, dim) + LEDGER_BYTES * (policy == "h2o")
         mean, centroids = (
-            fitted[part] if used == part else _NOTHING for part in ("mean", "centroids")
+            fitted[part] if form.calibration == part else _NOTHING for part in ("mean", "centroids")
         )
-        place, basis = (
-            (kernel, dim, offset, mean, centroids),
-            fitted["basis"] if used == "basis" else None,
-        )
-        if policy != "infinigen":
-            return LayerPlan(
-                "attend_heavy_hitters" if policy == "h2o" else "attend", place, (), basis
-            )
+        return CacheSpec(form.kernel, dim, page.allot(node.state.kv_heads, slab), mean, centroids)
 
-        columns, is_sketched = sketch_columns(dim), self._layers > _UNSKETCHED_LAYERS
+    def _allot_sketch(
+        self, node: Attend, fitted: dict[str, Floats]
+    ) -> tuple[CacheSpec, Floats] | None:
+        if self._layout.policy != "infinigen":
+            return None
+        columns, is_sketched = sketch_columns(node.state.head_dim), node.layer >= _UNSKETCHED_LAYERS
         # Unsketched layers take a place too, so that a page is never empty.
-        offset = self.page.allot(
-            state.kv_heads if is_sketched else 1, slab_bytes("SKETCH", columns)
-        )
-        sketch = "SKETCH", columns, offset, _NOTHING, _NOTHING
-        skews = fitted["skews"] if is_sketched else _NOTHING
-        return LayerPlan("attend_fetched", place, (sketch, skews), basis)
+        heads = node.state.kv_heads if is_sketched else 1
+        offset = self.page.allot(heads, slab_bytes("SKETCH", columns))
+        return CacheSpec("SKETCH", columns, offset), fitted["skews"] if is_sketched else _NOTHING
 
-    def finish(self) -> None:
-        if self.layout.calibration:
-            self.layout.calibration.check_layer_count(self._layers)
-
-    def _calibration(self, state: AttentionState) -> dict[str, Floats]:
-        """The next layer's, for keys as the kernels will see them."""
-        if not (found := self.layout.calibration):
+    def _calibration(self, node: Attend) -> dict[str, Floats]:
+        """The layer's, for keys as the kernels will see them."""
+        if not (found := self._layout.calibration):
             return {}
-        layer, dim, form = self._layers, state.head_dim, self.layout.format
-        found.check_layer(layer, state.kv_heads, dim)
+        layer, dim, form = node.layer, node.state.head_dim, self._layout.format
+        found.check_heads(node.state.kv_heads, dim)
         # In float64, so that the order in which BLAS adds all but never shows.
         turn = hadamard_matrix(dim).astype(np.float64) if form.is_rotated else np.eye(dim)
         key_turn = turn @ found.bases[layer] if form.calibration == "basis" else turn

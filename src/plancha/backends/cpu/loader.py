@@ -7,11 +7,12 @@ from plancha._native import instruction_sets
 from plancha.backends.batch import Backend
 from plancha.backends.config import DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
-from plancha.backends.cpu.trace import Trace
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import Needs, Room, log_memory, size_pool
 from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError, brief
+from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
 
@@ -38,13 +39,13 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     device, target = workload.device, neighbours.target
     instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
     threads = device.threads or machine.usable_threads()
-    trace = Trace(model.network, workload.layout)
-    activations = trace.activation_bytes(workload.step_tokens)
-    needs = Needs(trace.weight_bytes, trace.page_bytes, trace.kv.slow_page.size, activations)
+    plan = CpuPlan(record(model.network), workload.layout)
+    activations = plan.activation_bytes(workload.step_tokens)
+    needs = Needs(plan.weight_bytes, plan.page_bytes, plan.kv.slow_page.size, activations)
     room = Room(machine.available_memory(), neighbours.reserved_bytes)
     pages, context = size_pool(model.network.max_positions, needs, room, workload)
     backend = CpuBackend(
-        trace,
+        plan,
         pages=pages,
         max_tokens=workload.step_tokens,
         threads=threads,
@@ -56,7 +57,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     )
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
-    log_memory(needs, (matrix.format.name for matrix in trace.matrices), pages, context)
+    log_memory(needs, (matrix.format.name for matrix in plan.matrices), pages, context)
     if needs.slow_page_bytes:
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)

@@ -4,16 +4,16 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from plancha import machine
-from plancha.backends.cpu.trace import Trace
 from plancha.errors import ModelError, brief, first_line
 from plancha.files import user_path, write_atomically
 from plancha.weights.settings import parse_settings
+from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +54,9 @@ class Schedule:
         return max(1, allowed * self.thread_percent // 100)
 
 
-def schedule_path(trace: Trace, instruction_set: str, threads: int) -> Path:
+def schedule_path(matrices: Iterable[Tensor], instruction_set: str, threads: int) -> Path:
     """Models with the same shapes and formats share a schedule, on the same kind of machine."""
-    shapes = [(each.format.name, each.rows, each.columns) for each in trace.matrices]
+    shapes = [(each.format.name, each.rows, each.columns) for each in matrices]
     key = json.dumps([machine.processor_name(), instruction_set, threads, shapes])
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plancha")
     cache = user_path(os.environ.get("PLANCHA_CACHE") or usual)

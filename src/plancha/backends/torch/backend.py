@@ -1,4 +1,4 @@
-"""Running a trace on its device, and sampling there."""
+"""Running a program on its device, and sampling there."""
 
 import hashlib
 import threading
@@ -13,10 +13,11 @@ from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, Sample,
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.torch.graphs import Graphs
 from plancha.backends.torch.matrices import load_matrices
+from plancha.backends.torch.program import Adapter, TorchProgram
 from plancha.backends.torch.sampler import sample_tokens
 from plancha.backends.torch.step import Step
-from plancha.backends.torch.trace import Adapter, Trace, Value
 from plancha.errors import ModelError
+from plancha.graph.nodes import Value
 from plancha.machine import dismiss_workers
 from plancha.weights.formats import Floats
 
@@ -28,27 +29,28 @@ _HASHED_BYTES = 1 << 26
 class TorchBackend:
     page_tokens = PAGE_TOKENS
 
-    def __init__(self, trace: Trace, *, pages: int, threads: int) -> None:
-        load_matrices(trace.matrices, trace.place.device, threads)
-        trace.cache.allocate(pages)
-        self.place = trace.place
-        self.cache = trace.cache
+    def __init__(self, program: TorchProgram, *, pages: int, threads: int) -> None:
+        load_matrices(program.matrices, program.device.target, threads)
+        program.cache.allocate(pages)
+        self.device = program.device
+        self.cache = program.cache
         self.pages = pages
-        self.page_bytes = trace.cache.page_bytes
+        self.page_bytes = program.cache.page_bytes
         self.kv_bytes = pages * self.page_bytes
-        self.layers = trace.layers
+        self.layers = program.layers
         self._graphs: Graphs | None = None
-        self._trace = trace
-        self._logits = torch.empty(0, trace.logits.width)
+        self._program = program
+        self._vocab_size = program.graph.vocab_size
+        self._logits = torch.empty(0, self._vocab_size)
         self._turn = threading.Lock()  # Metal takes commands from one thread at a time
 
     @property
     def logits(self) -> Floats:
-        """Those of the last step's draws."""
+        """Those that the last step wanted."""
         return self._logits.cpu().numpy()
 
     def capture(self, rows: int, context: int) -> None:
-        self._graphs = Graphs(self._trace, rows, context)
+        self._graphs = Graphs(self._program, rows, context)
 
     def warm_up(self, max_tokens: int) -> None:
         """Compile for large steps, and meet any lack of memory now. It writes over page 0."""
@@ -61,7 +63,7 @@ class TorchBackend:
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         try:
             with self._turn:
-                return Adapter(updates, self.place)
+                return Adapter(updates, self.device)
         except torch.OutOfMemoryError as error:
             raise ModelError(
                 "the GPU has no room for the adapter; lower gpu_memory_utilization or max_loras"
@@ -72,11 +74,11 @@ class TorchBackend:
     def run(self, batch: Batch) -> list[Sample]:
         with self._turn:
             self.cache.copy(batch.page_copies)
-            self._logits = torch.empty(0, self._trace.logits.width)  # so that two are never held
+            self._logits = torch.empty(0, self._vocab_size)  # so that two are never held
             if not batch.chunks:
                 return []
-            self._logits, hidden = (self._graphs and self._graphs.run(batch)) or self._trace.run(
-                Step.of(batch, self._trace.tile_tokens, self.place.device)
+            self._logits, hidden = (self._graphs and self._graphs.run(batch)) or self._program.run(
+                Step.of(batch, self._program.tile_tokens, self.device.target)
             )
             if not batch.logits_requests:
                 self._wait()
@@ -103,7 +105,7 @@ class TorchBackend:
         The order of a sum is finally up to the device's own libraries and compiler.
         """
         length = min(sum(_TRIAL_CHUNKS), context)
-        tokens = [7919 * at % self._trace.logits.width for at in range(length)]
+        tokens = [7919 * at % self._vocab_size for at in range(length)]
 
         def logits(sizes: Sequence[int]) -> bytes:
             start, rows = 0, []
@@ -119,11 +121,11 @@ class TorchBackend:
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()
-        order = {call: at for at, call in enumerate(self._trace.calls)}
+        order = {value: at for at, value in enumerate(self._program.values())}
 
         def add(argument: object) -> None:
             if isinstance(argument, Value):
-                add(order.get(argument))
+                add(order[argument])
             elif isinstance(argument, torch.Tensor):
                 add((str(argument.dtype), *argument.shape))
                 for piece in argument.flatten().view(torch.uint8).split(_HASHED_BYTES):
@@ -138,15 +140,15 @@ class TorchBackend:
             else:
                 digest.update(f"{argument!r};".encode())
 
-        libraries = ["torch", "triton"] if self.place.uses_triton else ["torch"]
-        add((str(self.place), *map(version, libraries)))
+        libraries = ["torch", "triton"] if self.device.uses_triton else ["torch"]
+        add((str(self.device), *map(version, libraries)))
         for source in sorted(Path(__file__).parent.rglob("*.py")):
             digest.update(source.read_bytes())
-        for call in order:
+        for call in self._program.calls:
             add((call.function.__name__, call.arguments))
         return digest.digest()
 
     def _wait(self) -> None:
         """Steps are sized by how long they take, so one must not return before its work is done."""
-        if self.place.device.type != "cpu":
+        if self.device.target.type != "cpu":
             torch.accelerator.synchronize()

@@ -10,9 +10,10 @@ import torch
 
 from plancha.backends.calibration import hadamard_matrix, hadamard_order
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
-from plancha.backends.torch.place import Place, shared
+from plancha.backends.torch.device import Device, shared
 from plancha.errors import ModelError
-from plancha.graph.ops import AttentionState
+from plancha.graph.layers import AttentionState
+from plancha.graph.nodes import Graph
 
 NO_LIMIT = 2**30
 
@@ -72,45 +73,40 @@ class CacheLayer:
 
 
 class Cache:
-    def __init__(self, layout: KvLayout, place: Place) -> None:
-        self.layers: list[CacheLayer] = []
+    def __init__(self, graph: Graph, layout: KvLayout, device: Device) -> None:
+        if layout.calibration:
+            layout.calibration.check_layer_count(len(graph.states))
         self._layout = layout
-        self._place = place
+        self._device = device
+        self.layers = [self._layer(index, state) for index, state in enumerate(graph.states)]
         self._pool = self._host = torch.empty(0)
 
     @property
     def page_bytes(self) -> int:
         return len(self.layers) * PAGE_TOKENS * self._slot_bytes
 
-    def add(self, state: AttentionState) -> CacheLayer:
+    def _layer(self, index: int, state: AttentionState) -> CacheLayer:
         form, dim, mean_keys = self._layout.format, state.head_dim, None
         if form.calibration and (found := self._layout.calibration):
-            found.check_layer(len(self.layers), state.kv_heads, dim)
-            turned = found.mean_keys[len(self.layers)] @ hadamard_matrix(dim).astype(np.float64)
-            mean_keys = self._place.put(turned.astype(np.float32))
-        self.layers.append(
-            CacheLayer(
-                state.kv_heads,
-                dim,
-                state.scale,
-                min(state.window or NO_LIMIT, NO_LIMIT),
-                self._place.put(state.sinks.values()) if state.sinks else None,
-                torch.float16 if form.is_float16 else self._place.dtype,
-                _CODINGS[form.kernel],
-                hadamard_order(dim) if form.is_rotated else 1,
-                mean_keys,
-            )
+            found.check_heads(state.kv_heads, dim)
+            turned = found.mean_keys[index] @ hadamard_matrix(dim).astype(np.float64)
+            mean_keys = self._device.put(turned.astype(np.float32))
+        return CacheLayer(
+            state.kv_heads,
+            dim,
+            state.scale,
+            min(state.window or NO_LIMIT, NO_LIMIT),
+            self._device.put(state.sinks.values()) if state.sinks else None,
+            torch.float16 if form.is_float16 else self._device.dtype,
+            _CODINGS[form.kernel],
+            hadamard_order(dim) if form.is_rotated else 1,
+            mean_keys,
         )
-        return self.layers[-1]
-
-    def finish(self) -> None:
-        if self._layout.calibration:
-            self._layout.calibration.check_layer_count(len(self.layers))
 
     def allocate(self, pages: int) -> None:
         """A layer's pages lie together, so that attention touches few of the device's own pages."""
         shape = len(self.layers), pages, PAGE_TOKENS, self._slot_bytes
-        self._pool = torch.empty(shape, dtype=torch.uint8, device=self._place.device)
+        self._pool = torch.empty(shape, dtype=torch.uint8, device=self._device.target)
         for layer, memory in zip(self.layers, self._pool, strict=True):
             layer.memory = memory.flatten(0, 1)
 
@@ -128,7 +124,7 @@ class Cache:
 
     def allocate_host(self, slots: int) -> None:
         self._host = torch.empty((slots, *self._pool[:, 0].shape), dtype=torch.uint8)
-        if self._place.is_cuda:
+        if self._device.is_cuda:
             # PyTorch's own allocator of pinned memory would round the size up to a power of two.
             runtime = torch.cuda.cudart()
             if error := int(runtime.cudaHostRegister(self._host.data_ptr(), self._host.nbytes, 0)):

@@ -22,11 +22,12 @@ from plancha.backends.sizing import (
     size_pool,
 )
 from plancha.backends.torch.backend import TorchBackend
+from plancha.backends.torch.device import Device, choose_device, usable_devices
 from plancha.backends.torch.graphs import graph_sizes
-from plancha.backends.torch.place import Place, choose_place, usable_devices
+from plancha.backends.torch.program import TorchProgram
 from plancha.backends.torch.sampler import ROWS_AT_ONCE
-from plancha.backends.torch.trace import Trace
 from plancha.errors import ModelError, first_line
+from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
 from plancha.weights.settings import Settings
@@ -41,10 +42,10 @@ _ACTIVATION_BYTES = 24
 _SAMPLING_BYTES = 64
 
 
-def probe(device: DeviceConfig) -> None:
-    if device.asks_for_torch:
+def probe(config: DeviceConfig) -> None:
+    if config.asks_for_torch:
         with _explained("the GPU"):
-            choose_place(device.device, device.dtype, Settings("", {}))
+            choose_device(config.device, config.dtype, Settings("", {}))
         return
     # Metal is never taken unasked, as it expands quantised weights.
     # A driver that is too old is reported in a warning, which belongs in the one line that we log.
@@ -57,51 +58,51 @@ def probe(device: DeviceConfig) -> None:
 
 
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
-    device, draft, target = workload.device, neighbours.draft, neighbours.target
+    config, draft, target = workload.device, neighbours.draft, neighbours.target
     with _explained("the GPU"):
-        place = (
-            target.place
+        device = (
+            target.device
             if isinstance(target, TorchBackend)
-            else choose_place(device.device, device.dtype, model.checkpoint.config)
+            else choose_device(config.device, config.dtype, model.checkpoint.config)
         )
-    threads = device.threads or machine.usable_threads()
-    if place.device.type == "cpu":
+    threads = config.threads or machine.usable_threads()
+    if device.target.type == "cpu":
         torch.set_num_threads(threads)
-    if place.is_cuda and not workload.max_num_batched_tokens:
+    if device.is_cuda and not workload.max_num_batched_tokens:
         workload = replace(workload, max_num_batched_tokens=_CUDA_STEP_TOKENS)
 
-    with _explained(place.device):
-        trace = Trace(model.network, place, workload.layout)
-        needs = _needs(trace, workload)
-        guest = _needs(Trace(draft, place), workload) if draft else None
-        room = _room(place, workload, needs, guest, neighbours.reserved_bytes)
+    with _explained(device.target):
+        program = TorchProgram(record(model.network), device, workload.layout)
+        needs = _needs(program, workload)
+        guest = _needs(TorchProgram(record(draft), device), workload) if draft else None
+        room = _room(device, workload, needs, guest, neighbours.reserved_bytes)
         # All of a GPU's room is the cache's, as nothing else there needs it.
-        sized = replace(workload, gpu_memory_utilization=1) if place.is_cuda else workload
+        sized = replace(workload, gpu_memory_utilization=1) if device.is_cuda else workload
         pages, context = size_pool(model.network.max_positions, needs, room, sized)
-        backend = TorchBackend(trace, pages=pages, threads=threads)
-        if rows := _graph_rows(place, workload):
+        backend = TorchBackend(program, pages=pages, threads=threads)
+        if rows := _graph_rows(device, workload):
             logger.info(
                 "Compiling kernels and capturing CUDA graphs; the first start takes longest"
             )
             backend.capture(rows, context)
-        if place.uses_triton:
+        if device.uses_triton:
             backend.warm_up(workload.step_tokens)
         if not backend.is_invariant(workload.step_tokens, context):
             raise ModelError(
-                f"{place} gave other bits for a prompt in pieces than for the same prompt whole, "
+                f"{device} gave other bits for a prompt in pieces than for the same prompt whole, "
                 "so answers would depend on the batch; try another dtype, or the cpu back end"
             )
         if np.isnan(backend.logits).any():  # which would have the same bits every time
-            raise ModelError(f"{place} gave logits that are not numbers; try another dtype")
+            raise ModelError(f"{device} gave logits that are not numbers; try another dtype")
     if not target:
         logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
-    logger.info("Kernels: %s", place)
+    logger.info("Kernels: %s", device)
     formats = (
-        stack[0].format.name if matrix.coding != "dense" else place.dtype_name
-        for stack, matrix in trace.matrices.items()
+        stack[0].format.name if matrix.coding != "dense" else device.dtype_name
+        for stack, matrix in program.matrices.items()
     )
     log_memory(needs, formats, pages, context)
-    reserved = backend.kv_bytes if place.device.type == "cpu" else 0
+    reserved = backend.kv_bytes if device.target.type == "cpu" else 0
     return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, reserved)
 
 
@@ -128,35 +129,35 @@ def _explained(device: torch.device | str) -> Iterator[None]:
         raise ModelError(f"cannot start on {device}: {first_line(error)}") from error
 
 
-def _graph_rows(place: Place, workload: Workload) -> int:
-    if not place.uses_triton or workload.device.enforce_eager:
+def _graph_rows(device: Device, workload: Workload) -> int:
+    if not device.uses_triton or workload.device.enforce_eager:
         return 0
     if workload.speculates:
         return workload.step_tokens
     return min(workload.max_num_seqs, workload.step_tokens)
 
 
-def _needs(trace: Trace, workload: Workload) -> Needs:
-    tokens, vocabulary = workload.step_tokens, trace.logits.width
+def _needs(program: TorchProgram, workload: Workload) -> Needs:
+    tokens, vocabulary = workload.step_tokens, program.graph.vocab_size
     # Scoring a prompt takes logits for a whole step, and plain ops copy them.
-    logit_rows = tokens * (1 if trace.place.uses_triton else 2)
-    logit_rows += sum(graph_sizes(_graph_rows(trace.place, workload)))
-    working = tokens * trace.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
+    logit_rows = tokens * (1 if program.device.uses_triton else 2)
+    logit_rows += sum(graph_sizes(_graph_rows(program.device, workload)))
+    working = tokens * program.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
     working += min(tokens, ROWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
-    return Needs(trace.weight_bytes, trace.cache.page_bytes, working_bytes=working)
+    return Needs(program.weight_bytes, program.cache.page_bytes, working_bytes=working)
 
 
 def _room(
-    place: Place,
+    device: Device,
     workload: Workload,
     needs: Needs,
     guest: Needs | None,
     reserved_bytes: int,
 ) -> Room:
     """`guest` is what a draft model will need, once this one has been loaded."""
-    if place.is_cuda:
+    if device.is_cuda:
         available = _cuda_room(workload)
-    elif place.device.type == "mps":
+    elif device.target.type == "mps":
         spare = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         available = min(spare, machine.available_memory())
     else:
@@ -165,7 +166,7 @@ def _room(
         return Room(available)
     promised = guest.weight_bytes + guest.working_bytes + OVERHEAD_BYTES
     caches = max(0, available - promised - needs.weight_bytes - needs.working_bytes)
-    share = DRAFT_KV_SHARE / (1 + DRAFT_KV_SHARE) if place.is_cuda else 0
+    share = DRAFT_KV_SHARE / (1 + DRAFT_KV_SHARE) if device.is_cuda else 0
     return Room(available, promised + int(caches * share))
 
 

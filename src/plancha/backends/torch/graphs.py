@@ -6,8 +6,8 @@ import torch
 
 from plancha.backends.batch import Batch
 from plancha.backends.kv_layout import PAGE_TOKENS
+from plancha.backends.torch.program import TorchProgram
 from plancha.backends.torch.step import Shape, Step, lay_out
-from plancha.backends.torch.trace import Trace
 from plancha.progress import progress
 
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -28,11 +28,11 @@ def graph_sizes(rows: int) -> list[int]:
 class Graphs:
     """A step is padded to the next size. Its kernels read all that varies from one buffer."""
 
-    def __init__(self, trace: Trace, rows: int, context: int) -> None:
+    def __init__(self, program: TorchProgram, rows: int, context: int) -> None:
         shapes = [Shape(size, size, size) for size in graph_sizes(rows)]
         size = shapes[-1].sections()[-1].start + shapes[-1].rows * -(-context // PAGE_TOKENS)
-        self._integers = torch.zeros(size, dtype=torch.int64, device=trace.place.device)
-        self._tile_tokens = trace.tile_tokens
+        self._integers = torch.zeros(size, dtype=torch.int64, device=program.device.target)
+        self._tile_tokens = program.tile_tokens
         self._captured: dict[Shape, _Captured] = {}
         # They share their working memory, so the largest goes first. One's outputs last only until
         # the next replay.
@@ -41,10 +41,10 @@ class Graphs:
             for shape in reversed(shapes):
                 self._fill(Batch((), ()), shape)
                 step, graph = Step.over(self._integers, shape), torch.cuda.CUDAGraph()
-                trace.run(step)  # which compiles the kernels, as a capture cannot
+                program.run(step)  # which compiles the kernels, as a capture cannot
                 # Another model's thread may be using the GPU meanwhile.
                 with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                    self._captured[shape] = _Captured(graph, trace.run(step))
+                    self._captured[shape] = _Captured(graph, program.run(step))
                 advance(1)
 
     def run(self, batch: Batch) -> Outputs | None:

@@ -7,7 +7,7 @@ import torch
 from plancha.backends.torch.cache import CacheLayer
 from plancha.backends.torch.matrices import Matrix
 from plancha.backends.torch.step import Step
-from plancha.graph.ops import Activation
+from plancha.graph.layers import Activation
 
 
 class Scaling(NamedTuple):

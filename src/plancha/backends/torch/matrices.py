@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from plancha.backends.torch.place import Place, shared
+from plancha.backends.torch.device import Device, shared
 from plancha.progress import progress
 from plancha.weights.formats import BF16, LEVELS, MXFP4, Blocks, Groups
 from plancha.weights.tensor import Tensor
@@ -43,14 +43,14 @@ class Matrix:
         return cls(len(weights), weights.shape[1], weights.dtype, parts={"codes": weights})
 
     @classmethod
-    def planned(cls, stack: Stack, place: Place) -> "Matrix":
+    def planned(cls, stack: Stack, device: Device) -> "Matrix":
         """Its parts have their shapes, but no memory."""
         rows, first = sum(tensor.rows for tensor in stack), stack[0]
-        if not (place.uses_triton and first.format.is_quantised):
-            return cls.holding(torch.empty(rows, first.columns, dtype=place.dtype, device="meta"))
+        if not (device.uses_triton and first.format.is_quantised):
+            return cls.holding(torch.empty(rows, first.columns, dtype=device.dtype, device="meta"))
         sample = cast(Groups, first.format.unpack(np.zeros((1, 1), first.format.block)))
         group = sample.codes.size // sample.scales.size
-        matrix = cls(rows, first.columns, place.dtype, sample.coding, group)
+        matrix = cls(rows, first.columns, device.dtype, sample.coding, group)
         steps = -(-first.columns // STEP_COLUMNS)
         words = STEP_COLUMNS * matrix.bits // 32
         matrix.parts["codes"] = torch.empty(steps, rows, words, dtype=torch.int32, device="meta")

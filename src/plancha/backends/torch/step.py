@@ -53,7 +53,7 @@ class Step:
     tiles: torch.Tensor
     pages: torch.Tensor
     chunks: Sequence[Chunk] = ()
-    # Each adapter's rows among all, and among those that are drawn from.
+    # Each adapter's rows among all, and among those whose logits are wanted.
     adapters: dict[Any, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
     notes: dict[object, Any] = field(default_factory=dict)  # that one layer leaves for the next
 

@@ -6,7 +6,7 @@ import torch
 
 from plancha.backends.torch.kernels import Finish, Mixture, Scaling
 from plancha.backends.torch.matrices import Matrix
-from plancha.graph.ops import Activation
+from plancha.graph.layers import Activation
 
 TILE_ROWS = 16
 
@@ -40,7 +40,9 @@ def norm(x: torch.Tensor, scaling: Scaling) -> torch.Tensor:
     return (runs if scaling.bias is None else runs + scaling.bias).flatten(1).to(x.dtype)
 
 
-def turns(positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float) -> torch.Tensor:
+def rope_angles(
+    positions: torch.Tensor, frequencies: torch.Tensor, magnitude: float
+) -> torch.Tensor:
     angles = positions.float()[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], 1) * magnitude
 

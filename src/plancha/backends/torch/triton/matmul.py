@@ -14,7 +14,7 @@ from plancha.backends.torch import plain
 from plancha.backends.torch.kernels import Finish
 from plancha.backends.torch.matrices import STEP_COLUMNS, Matrix
 from plancha.backends.torch.triton.common import as_halves, launch, levels
-from plancha.graph.ops import SILU
+from plancha.graph.layers import SILU
 
 # About two for each multiprocessor of a large GPU. It is fixed, as it decides the order of sums.
 _WANTED_PROGRAMS = 256

@@ -16,7 +16,7 @@ _JOIN_SECONDS = 60
 _HELLO_SECONDS = 5
 
 
-class Mesh:
+class ProcessGroup:
     def __init__(self, host: str, rank: int) -> None:
         self._rank = rank
         self._links: dict[int, socket.socket] = {}
@@ -44,7 +44,13 @@ class Mesh:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.setblocking(False)
 
-    def gather(self, shares: list[range], own: Floats, whole: Floats) -> None:
+    def broadcast(self, *buffers: Floats) -> None:
+        """Fill the last buffer with the first rank's first."""
+        width = buffers[-1].shape[1]
+        shares = [range(width)] + [range(0)] * len(self._links)
+        self.all_gather(shares, buffers[0][:, : len(shares[self._rank])], buffers[-1])
+
+    def all_gather(self, shares: list[range], own: Floats, whole: Floats) -> None:
         parts = [np.empty((len(whole), len(columns)), np.float32) for columns in shares]
         parts[self._rank] = np.ascontiguousarray(own)
         views = [part.reshape(-1).view(np.uint8).data for part in parts]

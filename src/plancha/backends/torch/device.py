@@ -24,32 +24,32 @@ _AMPERE = (8, 0)
 
 
 @dataclass(frozen=True)
-class Place:
-    device: torch.device
+class Device:
+    target: torch.device
     dtype: torch.dtype
     uses_triton: bool = False
 
     @property
     def is_cuda(self) -> bool:
-        return self.device.type == "cuda"
+        return self.target.type == "cuda"
 
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
     def put(self, array: NDArray[Any]) -> torch.Tensor:
-        return shared(array).to(self.device)
+        return shared(array).to(self.target)
 
     def hardware(self) -> str:
         if self.is_cuda:
             return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
-        if self.device.type == "mps":
+        if self.target.type == "mps":
             return f"{machine.processor_name()}, macOS {platform.mac_ver()[0]}"
         return f"{machine.processor_name()}, threads: {torch.get_num_threads()}"
 
     def __str__(self) -> str:
         kernels = "Triton" if self.uses_triton else "plain PyTorch"
-        return f"{kernels} in {self.dtype_name} on {self.device.type} ({self.hardware()})"
+        return f"{kernels} in {self.dtype_name} on {self.target.type} ({self.hardware()})"
 
 
 def shared(array: NDArray[Any]) -> torch.Tensor:
@@ -62,7 +62,7 @@ def usable_devices() -> list[str]:
     return [*filter(found.get, found), "cpu"]
 
 
-def choose_place(device: str, dtype: object, config: Settings) -> Place:
+def choose_device(device: str, dtype: object, config: Settings) -> Device:
     if device == "auto":
         device = usable_devices()[0]
     elif device not in usable_devices():
@@ -74,7 +74,7 @@ def choose_place(device: str, dtype: object, config: Settings) -> Place:
     uses_triton = is_nvidia and not is_old and chosen != torch.float32
     if uses_triton and not find_spec("triton"):
         raise ModelError("CUDA needs Triton: pip install 'plancha[gpu]'")
-    return Place(torch.device(device), chosen, uses_triton)
+    return Device(torch.device(device), chosen, uses_triton)
 
 
 def _choose_dtype(name: str, config: Settings, is_old: bool) -> torch.dtype:

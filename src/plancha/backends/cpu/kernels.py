@@ -1,0 +1,106 @@
+"""The CPU's kernel for each type of node: a call that adds an op to the native program.
+
+In its arguments, values stand for their buffers and tensors for their packed matrices.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plancha._native import Finish
+from plancha.backends.cpu import kv_plan
+from plancha.backends.cpu.packing import padded
+from plancha.graph import nodes
+from plancha.graph.layers import SILU, Linear
+from plancha.graph.nodes import Node, Value
+from plancha.graph.passes import FusedProject
+from plancha.weights.formats import Floats
+from plancha.weights.tensor import Tensor
+
+_NO_WINDOW = 2**31 - 1
+
+
+class Call(NamedTuple):
+    method: str  # of the Program in csrc/bindings.cpp
+    arguments: tuple[object, ...]
+
+
+@dataclass
+class Callback:
+    """Python that the program calls, with the step's rows of each value."""
+
+    function: Callable[..., None]
+    values: list[Value]
+
+
+Kernel = Callable[[Any], Call]
+
+
+def _row_op(name: str, node: Node, *weights: Floats, number: float = 0, size: int = 0) -> Call:
+    """One of `kRowOps`, in csrc/kernels/rowwise.h."""
+    return Call("map_rows", (name, tuple(node.inputs), *node.outputs, weights, number, size))
+
+
+def _embed(node: nodes.Embed) -> Call:
+    if node.by_position:
+        return Call("embed_positions", (node.table, node.out))
+    return Call("embed", (node.table, node.scale, node.out))
+
+
+def _normalise(node: nodes.Normalise) -> Call:
+    weights = (each.values() for each in (node.norm.weight, node.norm.bias) if each)
+    return _row_op("norm", node, *weights, number=node.norm.epsilon)
+
+
+def _project(node: FusedProject) -> Call:
+    def product(part: nodes.Project) -> tuple[object, ...]:
+        if part.activation:
+            finish, operand = Finish.GATE if part.gate else Finish.ACTIVATE, part.gate
+        else:
+            finish, operand = Finish.ADD if part.add_to else Finish.STORE, part.add_to
+        return _weights(part.layer), finish, part.activation or SILU, operand, part.out
+
+    return Call("project", (node.parts[0].x, tuple(map(product, node.parts))))
+
+
+def _mix_experts(node: nodes.MixExperts) -> Call:
+    experts = node.experts
+    layers = [tuple(map(_weights, each)) for each in (experts.gates, experts.ups, experts.downs)]
+    routing = experts.activation, experts.chosen, experts.normalise
+    return Call("mix_experts", (node.x, node.scores, *layers, *routing, node.add_to, node.out))
+
+
+def _rope_angles(node: nodes.RopeAngles) -> Call:
+    return Call("rope_angles", (node.rope.frequencies, node.rope.magnitude, node.out))
+
+
+def _attend(node: kv_plan.PagedAttend) -> Call:
+    state = node.state
+    rule = state.scale, state.window or _NO_WINDOW, state.sinks and state.sinks.values()
+    call = *node.inputs, node.cache, *rule
+    if node.sketch:
+        return Call("attend_fetched", (call, *node.sketch, node.out))
+    return Call("attend_heavy_hitters" if node.evicts else "attend", (call, node.out))
+
+
+def _weights(layer: Linear) -> tuple[Tensor, Floats | None]:
+    spare = padded(layer.weight.rows) - layer.weight.rows
+    return layer.weight, np.pad(layer.bias.values(), (0, spare)) if layer.bias else None
+
+
+KERNELS: dict[type[Node], Kernel] = {
+    nodes.Embed: _embed,
+    nodes.Add: lambda node: _row_op("add", node),
+    nodes.Normalise: _normalise,
+    nodes.GatherColumns: lambda node: Call("gather", (node.x, node.order, node.out)),
+    FusedProject: _project,
+    nodes.MixExperts: _mix_experts,
+    nodes.RopeAngles: _rope_angles,
+    nodes.Rotate: lambda node: _row_op("rotate", node, size=node.head_dim),
+    kv_plan.Hadamard: lambda node: _row_op("hadamard", node, size=node.order),
+    kv_plan.Rebase: lambda node: _row_op("rebase", node, node.basis, size=node.head_dim),
+    kv_plan.PagedAttend: _attend,
+    nodes.Select: lambda node: Call("select", (tuple(zip(node.xs, node.out, strict=True)),)),
+}

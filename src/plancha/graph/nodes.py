@@ -1,0 +1,207 @@
+"""A model's forward pass as a list of typed nodes, which passes rewrite and back ends run."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plancha.errors import ModelError
+from plancha.graph.layers import Activation, AttentionState, Experts, Linear, Norm, Rope
+from plancha.weights.tensor import Tensor
+
+
+@dataclass(eq=False)
+class Value:
+    """Activations: a row of this width for each token. One node makes them."""
+
+    width: int
+
+
+@dataclass(eq=False)
+class Node:
+    """One op. It makes the values in its field `out`, and reads those in its other fields."""
+
+    # Whether each row of the outputs depends only on the same row of the inputs.
+    is_row_wise: ClassVar[bool] = False
+
+    @cached_property
+    def inputs(self) -> list[Value]:
+        read = (getattr(self, field.name) for field in fields(self) if field.name != "out")
+        return list(_values_in(tuple(read)))
+
+    @cached_property
+    def outputs(self) -> list[Value]:
+        return list(_values_in(getattr(self, "out", None)))
+
+    @property
+    def state(self) -> AttentionState | None:
+        """What it keeps from one step to the next."""
+        return None
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run even if nothing reads its outputs."""
+        return self.state is not None
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """Its large weights, which a back end stores in a form of its own."""
+        return []
+
+    def substituted(self, values: Mapping[Value, Value]) -> Self:
+        def swap(field: Any) -> Any:
+            if type(field) is tuple:
+                return tuple(map(swap, field))
+            return values.get(field, field) if isinstance(field, Value) else field
+
+        return type(self)(*(swap(getattr(self, field.name)) for field in fields(self)))
+
+
+def _values_in(field: object) -> Iterator[Value]:
+    if isinstance(field, Value):
+        yield field
+    elif type(field) is tuple:
+        for each in field:
+            yield from _values_in(each)
+
+
+class RowWise(Node):
+    is_row_wise = True
+
+
+@dataclass(eq=False)
+class Embed(Node):
+    """The table's row for each token's id, or for its position."""
+
+    table: Tensor
+    scale: float
+    by_position: bool
+    out: Value
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.table]
+
+
+@dataclass(eq=False)
+class Add(RowWise):
+    x: Value
+    y: Value
+    out: Value
+
+
+@dataclass(eq=False)
+class Normalise(RowWise):
+    x: Value
+    norm: Norm
+    out: Value
+
+
+@dataclass(eq=False)
+class GatherColumns(RowWise):
+    x: Value
+    order: NDArray[np.int32]
+    out: Value
+
+
+@dataclass(eq=False)
+class Project(RowWise):
+    """y = layer(x), and then one of: y, y + add_to, activation(y), activation(gate) * y."""
+
+    x: Value
+    layer: Linear
+    out: Value
+    add_to: Value | None = None
+    activation: Activation | None = None
+    gate: Value | None = None
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.layer.weight]
+
+
+@dataclass(eq=False)
+class MixExperts(RowWise):
+    x: Value
+    scores: Value  # the router's
+    experts: Experts
+    add_to: Value
+    out: Value
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        experts = self.experts
+        return [layer.weight for layer in (*experts.gates, *experts.ups, *experts.downs)]
+
+
+@dataclass(eq=False)
+class RopeAngles(Node):
+    """The cosines, and then the sines, for each token's position."""
+
+    rope: Rope
+    out: Value
+
+
+@dataclass(eq=False)
+class Rotate(RowWise):
+    x: Value
+    angles: Value
+    head_dim: int
+    out: Value
+
+
+@dataclass(eq=False)
+class Attend(Node):
+    """Stores the keys and values, then attends to all that each token may see in the cache."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    attention: AttentionState
+    layer: int  # an index into Graph.states
+    out: Value
+
+    @property
+    def state(self) -> AttentionState:
+        return self.attention
+
+
+@dataclass(eq=False)
+class Select(Node):
+    """Keeps the rows whose logits are wanted. No later node reads an earlier value."""
+
+    xs: tuple[Value, ...]
+    out: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: list[Node]  # in the order that they run
+    # One process's part of a model may have neither.
+    logits: Value | None
+    hidden: Value | None  # what the logits are projected from
+    # These describe the whole model, even in a part of it.
+    vocab_size: int
+    states: list[AttentionState]
+
+    @property
+    def results(self) -> list[Value]:
+        return [value for value in (self.logits, self.hidden) if value]
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """In the order of their first use."""
+        return list(dict.fromkeys(each for node in self.nodes for each in node.matrices))
+
+    def with_nodes(self, nodes: list[Node]) -> "Graph":
+        return replace(self, nodes=nodes)
+
+    def require_kernels(self, kernels: Container[type[Node]], backend: str) -> None:
+        for kind in map(type, self.nodes):
+            if kind not in kernels:
+                raise ModelError(
+                    f"this model needs the op {kind.__name__}, which the {backend} back end lacks"
+                )
