@@ -177,8 +177,8 @@ def run_ours(engine, streams):
     for prompt in prompts(streams):
         engine.add(engine.prepare(prompt, params)[0])
     while engine.has_work:
-        events = engine.step()
-        times += [time.perf_counter()] * len(events)
+        outputs = engine.step()
+        times += [time.perf_counter()] * len(outputs)
     assert len(times) == streams * NEW_TOKENS
     later = [each for each in times if each > times[0]]
     return len(times) / (times[-1] - started), len(later) / (times[-1] - times[0])

@@ -14,9 +14,11 @@ from compare import server
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.params import SamplingParams
-from plancha.engine.scheduler import Scheduler, Sequence
+from plancha.engine.scheduler import Scheduler
 from plancha.kv.eviction import Eviction
+from plancha.kv.manager import KvCacheManager
 from plancha.kv.pool import PagePool
+from plancha.kv.sequence import Sequence
 from plancha.runtime import Runtime
 from plancha.tuning.kv_trials import replay
 
@@ -82,7 +84,7 @@ def sliding(model: str) -> None:
     for output in range(1000, 8001, 1000):
         for name, engine in engines.items():
             step_seconds(engine, 900)
-            seconds, pool = step_seconds(engine, 100), engine.scheduler.pool
+            seconds, pool = step_seconds(engine, 100), engine.cache.pool
             click.echo(f"{output} {name:8} {pool.pages - pool.available} pages, {seconds:.4f} s")
 
 
@@ -125,10 +127,10 @@ def eviction() -> None:
             for seed in range(3):
                 pool = PagePool(2048, _PAGE_TOKENS)
                 pool.eviction = Eviction(2048, resists_scans=resists_scans, weighs_cost=weighs_cost)
-                scheduler: Scheduler[Sequence] = Scheduler(pool, 1)
+                scheduler: Scheduler[Sequence] = Scheduler(KvCacheManager(pool), 1)
                 for prompt in prompts(hot_share, seed):
                     scheduler.add(sequence := Sequence(prompt))
-                    scheduler.complete(scheduler.schedule(len(prompt)))
+                    scheduler.commit(scheduler.schedule(len(prompt)))
                     scheduler.remove(sequence)
                     hits, tokens = hits + sequence.cached, tokens + len(prompt)
                     # Attention's share grows with length, to a half at about 4,096 tokens.
@@ -162,7 +164,7 @@ def slo(model: str, rate: float, ttft: float, tbt: float) -> None:
             )
             requests = [engine.prepare(noise(128, at), params)[0] for at in range(32)]
             result = replay(engine, requests, rate)
-            engine.tier.store.flush()
+            engine.cache.tiers.disk.flush()
         prompt = [times[0] <= ttft for times in result.times]
         steady = [(times[-1] - times[0]) / (len(times) - 1) <= tbt for times in result.times]
         pause = max(b - a for times in result.times for a, b in pairwise(times))

@@ -40,7 +40,7 @@ def decode(
         generator.prepare(generator.encode(text, add_special_tokens=False), params)[0]
         for text in texts
     ]
-    generator.engine.scheduler.pool.forget()
+    generator.engine.cache.pool.forget()
     unread, started = set(choices), 0.0
     for delta in generator.run(choices):
         if unread:
@@ -67,7 +67,7 @@ def main(
     )
     engine, speculator = generator.engine, generator.engine.speculator
     for name in names:
-        ratios, tally = [], speculator.tally
+        ratios, tally = [], speculator.stats
         drafted, accepted = tally.drafted, sum(tally.accepted_at)
         for turn in range(rounds):
             seconds = {None: 0.0, speculator: 0.0}

@@ -80,8 +80,8 @@ LogitsRequest read_logits_request(nb::handle wanted) {
           .logprobs = field<std::optional<int>>(wanted, "logprobs"),
           .allowed = {bits, bits + allowed.size()},
           .banned = field<std::vector<int>>(wanted, "banned"),
-          .prompt = field<std::vector<int>>(wanted, "prompt"),
-          .output = field<std::vector<int>>(wanted, "output"),
+          .prompt = packed_field<int>(wanted, "prompt"),
+          .output = packed_field<TokenCount>(wanted, "output"),
           .named = field<std::vector<int>>(wanted, "named")};
 }
 

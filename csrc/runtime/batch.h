@@ -27,6 +27,11 @@ struct Bias {
   float bias;
 };
 
+struct TokenCount {
+  int token;
+  uint32_t count;
+};
+
 struct Sampling {
   float temperature, top_p, min_p;
   int top_k;
@@ -42,7 +47,9 @@ struct LogitsRequest {
   int token;
   std::optional<int> logprobs;
   std::vector<uint8_t> allowed;
-  std::vector<int> banned, prompt, output;
+  std::vector<int> banned;
+  std::span<const int> prompt;
+  std::span<const TokenCount> output;
   std::vector<int> named = {};
 };
 

@@ -193,9 +193,9 @@ void Program::check(const Batch& batch) const {
     require(size_t(wanted.row) < batch.tokens.size(), "a logits request has no token");
     require(wanted.allowed.empty() || wanted.allowed.size() * 8 >= size_t(vocabulary_),
             "a mask is too short");
-    for (const std::vector<int>* ids :
-         {&wanted.banned, &wanted.prompt, &wanted.output, &wanted.named})
-      std::ranges::for_each(*ids, check_id);
+    for (std::span<const int> ids : {wanted.prompt, {wanted.banned}, {wanted.named}})
+      std::ranges::for_each(ids, check_id);
+    std::ranges::for_each(wanted.output, check_id, &TokenCount::token);
     if (!wanted.sampling) {
       check_id(wanted.token);
       continue;

@@ -97,20 +97,19 @@ const float* Sampler::adjust(const float* raw, const LogitsRequest& request) {
 
   // Bit 0 marks a token of the prompt; the bits above count it in the output.
   for (int token : request.prompt) counts_[token] |= 1;
-  for (int token : request.output) counts_[token] += 2;
-  for (const std::vector<int>* history : {&request.prompt, &request.output}) {
-    for (int token : *history) {
-      const int count = std::exchange(counts_[token], 0);
-      if (count == 0) continue;
-      float& logit = logits[token];
-      if (logit == -HUGE_VALF) continue;  // the clamp below would let it back in
-      logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
-      logit = std::clamp(logit, -kLargest, kLargest);
-      if (count < 2) continue;
-      logit -= sampling.frequency_penalty * float(count / 2);
-      logit -= sampling.presence_penalty;
-    }
-  }
+  for (const auto& [token, count] : request.output) counts_[token] += 2 * count;
+  const auto penalise = [&](int token) {
+    const uint32_t count = std::exchange(counts_[token], 0);
+    float& logit = logits[token];
+    if (count == 0 || logit == -HUGE_VALF) return;  // the clamp below would let it back in
+    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
+    logit = std::clamp(logit, -kLargest, kLargest);
+    if (count < 2) return;
+    logit -= sampling.frequency_penalty * float(count / 2);
+    logit -= sampling.presence_penalty;
+  };
+  std::ranges::for_each(request.prompt, penalise);
+  std::ranges::for_each(request.output, penalise, &TokenCount::token);
   if (!sampling.only.empty()) {
     for (int token : sampling.only) counts_[token] = 1;
     for (int token = 0; token < vocabulary_; ++token)

@@ -36,7 +36,7 @@ class Sampler {
   const Kernels& kernels_;
   int vocabulary_;
   std::vector<float> adjusted_, weights_;
-  std::vector<int> counts_;  // all zero between calls
+  std::vector<uint32_t> counts_;  // all zero between calls
   std::vector<Candidate> candidates_;
 };
 

@@ -11,6 +11,7 @@ from typing import Any, cast
 from plancha import runtime
 from plancha.config import Config
 from plancha.engine.adapters import Adapter, LoRARequest
+from plancha.engine.inputs import RequestSpec
 from plancha.engine.params import SamplingParams
 from plancha.engine.pooling import PoolingRequest
 from plancha.errors import RequestError, brief
@@ -127,7 +128,7 @@ class LLM:
         batch = self._tokenize_all(prompts)
         adapters = self._adapters(lora_request, len(batch))
         choices = [
-            self._generator.prepare_pooling(tokens, adapter)
+            self._generator.prepare_pooling(tokens, adapter=adapter)
             for (_, tokens), adapter in zip(batch, adapters, strict=True)
         ]
         self._compute(choices, use_tqdm)
@@ -142,7 +143,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         with self._turn:
-            return self._generator.engine.scheduler.pool.forget()
+            return self._generator.engine.cache.pool.forget()
 
     def _adapters(self, wanted: Adapters, count: int) -> list[Adapter | None]:
         each = wanted if isinstance(wanted, Sequence) else [wanted] * count
@@ -194,7 +195,7 @@ class LLM:
         for (shared, adapter, priority), alike in itertools.groupby(jobs, lambda job: job[1]):
             tokens = [prompt[1] for prompt, _ in alike]
             groups += self._generator.prepare_all(
-                tokens, shared.clone(), adapter, priority=priority
+                tokens, RequestSpec(shared.clone(), adapter, priority=priority)
             )
         deltas = self._compute([choice for group in groups for choice in group], show_progress)
         return [

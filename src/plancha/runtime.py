@@ -26,22 +26,22 @@ from plancha.backends.sizing import DRAFT_KV_SHARE
 from plancha.backends.torch import loader as torch_loader
 from plancha.capabilities import check
 from plancha.config import Config
-from plancha.engine.config import SchedulerConfig
 from plancha.engine.engine import Engine
-from plancha.engine.pipelined import PipelinedEngine
 from plancha.engine.speculation.config import Drafting
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Drafter, Speculator
-from plancha.engine.tiers import Tiers
 from plancha.errors import ModelError, first_line
 from plancha.files import user_path
 from plancha.kv.config import CacheConfig
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
+from plancha.kv.manager import KvCacheManager
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
+from plancha.kv.pool import PagePool
+from plancha.kv.tiers import Tiers
 from plancha.models.loading import LoadedModel, load_model
 from plancha.progress import format_bytes
 from plancha.text.generator import Generator, sampling_defaults
@@ -74,8 +74,6 @@ class Runtime:
         self._loading = threading.Lock()  # each load must see what the last one took
 
     def load(self, source: str, config: Config) -> Generator:
-        if config.device.pipeline_parallel_size > 1 and config.speculation.drafting():
-            raise ModelError("a pipeline cannot speculate")
         loaders = _usable_loaders(config)
         with self._loading, ExitStack() as cleanup:
             holding = _Holding(cleanup)
@@ -111,6 +109,8 @@ class Runtime:
         # What can fail quickly comes before the long load.
         workload, events = workload_of(config), _open_events(cache)
         folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
+        if events:
+            holding.cleanup.callback(events.close)
         listener = None
         if cache.kv_peer_address:
             listener = holding.cleanup.enter_context(listen(Address.parse(cache.kv_peer_address)))
@@ -124,36 +124,31 @@ class Runtime:
         neighbours = replace(self._neighbours(holding), draft=draft.network if draft else None)
         loader, loaded = _load_backend(loaders, model, workload, neighbours, holding)
         scheduler = replace(config.scheduler, max_num_batched_tokens=loaded.step_tokens)
-        engine = (PipelinedEngine if config.device.pipeline_parallel_size > 1 else Engine)(
-            loaded.backend,
+        backend = loaded.backend
+        pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=cache.shares_pages)
+        tiers = None
+        if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
+            tiers = _open_tiers(cache, pool, cast(LocalBackend, backend), folder, listener)
+            holding.cleanup.callback(tiers.close)
+        engine = Engine(
+            backend,
+            KvCacheManager(pool, (None,), cache, tiers, events),
             scheduler,
-            cache,
             vocab_size=model.network.vocab_size,
             max_model_len=loaded.context,
             end_tokens=checkpoint.end_tokens() | vocabulary.end_tokens(),
-            events=events,
         )
         engine.failure = getattr(loaded.backend, "failure", engine.failure)
         if cache.enable_prefix_caching and not cache.shares_pages:
             logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
-        if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
-            engine.tier = _open_tiers(engine, cast(LocalBackend, loaded.backend), folder, listener)
         if drafting:
             drafter: Drafter
             if draft:
                 small = self._load_draft_backend(draft, config, loader, loaded, holding)
-                own = Engine(
-                    small.backend,
-                    SchedulerConfig(
-                        max_num_seqs=scheduler.max_num_seqs,
-                        max_num_batched_tokens=small.step_tokens,
-                    ),
-                    CacheConfig(),
-                    vocab_size=draft.network.vocab_size,
-                    max_model_len=small.context,
-                    end_tokens=(),
+                shared = min(draft.network.vocab_size, engine.vocab_size)
+                drafter = ModelDrafter(
+                    small.backend, scheduler, vocab_size=shared, max_model_len=small.context
                 )
-                drafter = ModelDrafter(own, _costs(small), engine.vocab_size)
             else:
                 kind = NgramDrafter if drafting.method == "ngram" else SuffixDrafter
                 drafter = kind(drafting.settings)
@@ -314,23 +309,27 @@ def _open_events(cache: CacheConfig) -> "KvEvents | None":
 
 
 def _open_tiers(
-    engine: Engine, backend: LocalBackend, folder: Path | None, listener: socket.socket | None
+    cache: CacheConfig,
+    pool: PagePool,
+    backend: LocalBackend,
+    folder: Path | None,
+    listener: socket.socket | None,
 ) -> Tiers:
-    cache, host = engine.cache_config, None
+    tiers = Tiers(backend)
     # Hashing the weights takes seconds, and pages that stay in this process need no such name.
     identity = backend.identity() if folder or cache.has_peers else b""
-    key, store, peers, address = cache.kv_peer_key or "", None, None, None
+    key = cache.kv_peer_key or ""
     if cache.kv_host_bytes:
-        host = _open_host(cast("TorchBackend", backend), cache.kv_host_bytes)
+        tiers.host = _open_host(cast("TorchBackend", backend), cache.kv_host_bytes)
     if folder:
-        store = DiskStore(folder, cache.kv_disk_bytes, identity, backend.page_bytes)
+        tiers.disk = DiskStore(folder, cache.kv_disk_bytes, identity, backend.page_bytes)
         logger.info("Disk tier: up to %s in %s", format_bytes(cache.kv_disk_bytes), folder)
     if listener:
-        address = PeerServer(listener, key, identity, engine.scheduler.pool, backend.page).address
-        logger.info("Pages for peers: %s", address)
+        tiers.server = PeerServer(listener, key, identity, pool, backend.page)
+        logger.info("Pages for peers: %s", tiers.address)
     if names := list(map(Address.parse, cache.kv_peers)):
-        peers = Peers(names, key, identity, backend.page_tokens, backend.page_bytes)
-    return Tiers(engine.scheduler, backend, store, peers, address, host)
+        tiers.peers = Peers(names, key, identity, backend.page_tokens, backend.page_bytes)
+    return tiers
 
 
 def _open_host(backend: "TorchBackend", size: int) -> HostStore:

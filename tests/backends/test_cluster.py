@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from plancha import LLM, ModelError, SamplingParams
 from plancha.backends.cluster.process_group import ProcessGroup
 from plancha.backends.cpu.plan import CpuPlan
-from plancha.engine.pipelined import PipelinedEngine
 from plancha.graph.ops import record
 from tests.engine.test_invariance import params, prompts
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.backends import native
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.loading import engine_on
 from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens, write_model
 from tests.support.parts import LocalCluster
@@ -80,19 +80,12 @@ def test_batches_in_flight_change_no_bit(
     kv = kv | ({"kv_calibration": deep_calibration} if "kv_cache_dtype" in kv else {})
     engine = pipelined(model, pages, **shape, **kv)
     assert WatchedEngine.answers(engine, jobs, arrivals) == [alone(model, j, **kv) for j in jobs]
-    assert engine.scheduler.pool.available == pages
+    assert engine.cache.pool.available == pages
 
 
 def pipelined(model, pages, **options):
     cluster = LocalCluster(model, pages, **options)
-    return PipelinedEngine(
-        cluster,
-        cluster.config.scheduler,
-        cluster.config.cache,
-        vocab_size=model.vocab_size,
-        max_model_len=640,
-        end_tokens=[],
-    )
+    return engine_on(cluster, cluster.config, model.vocab_size, 640)
 
 
 def test_a_sequence_in_flight_may_be_preempted(deep_model):
@@ -112,7 +105,7 @@ def test_one_long_prompt_fills_the_stages_and_may_be_aborted(deep_model):
     engine.add(request)
     assert (engine.step(), engine.backend.most_in_flight) == ([], 2)
     engine.abort(request)
-    assert (engine.step(), engine.has_work, engine.scheduler.pool.available) == ([], False, 20)
+    assert (engine.step(), engine.has_work, engine.cache.pool.available) == ([], False, 20)
 
 
 def test_a_stranger_cannot_join_a_stage():
@@ -134,7 +127,6 @@ def test_a_stranger_cannot_join_a_stage():
             {"tensor_parallel_size": 2, "kv_disk_dir": "x"},
             "kv_disk_dir cannot be used with a model that is split",
         ),
-        ({"pipeline_parallel_size": 2, "speculative_config": {}}, "cannot speculate"),
         ({"ray_address": "auto"}, "above 1"),
     ],
 )

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, pack_biases, pack_tokens
 from plancha.backends.reference_sampler import sample_token
+from plancha.engine.penalties import TokenCounts
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
 
@@ -60,8 +61,8 @@ requests = st.builds(
     allowed=st.sampled_from([b"", b"\x55" * 126, b"\x06" + bytes(125)]),
     banned=st.lists(st.integers(3, VOCABULARY - 1)),
     named=st.lists(ids, max_size=2),
-    prompt=st.lists(ids),
-    output=st.lists(st.integers(0, 9)),
+    prompt=st.lists(ids).map(pack_tokens),
+    output=st.lists(st.integers(0, 9)).map(TokenCounts().packed),
 )
 
 
@@ -102,7 +103,8 @@ def test_frequencies_are_transformers_probabilities(settings):
     expected = 4000 * scores.softmax(-1)[0].numpy()
 
     batch = [
-        LogitsRequest(0, Sampling(**settings, seed=seed), prompt=prompt) for seed in range(4000)
+        LogitsRequest(0, Sampling(**settings, seed=seed), prompt=pack_tokens(prompt))
+        for seed in range(4000)
     ]
     counts = np.bincount([each.token for each in sampler()(PEAKED, batch)], minlength=VOCABULARY)
     assert not counts[expected == 0].any()

@@ -44,7 +44,7 @@ def test_the_defaults_are_vllms(sized, card):
     card.free = 2 * GIB
     engine = sized()
     assert engine.backend.pages == sized(gpu_memory_utilization=0.92).backend.pages
-    assert engine.max_step_tokens == 2048
+    assert engine.config.step_tokens == 2048
 
 
 def test_a_draft_model_fits_in_the_same_share(sized, tiny_model):

@@ -134,8 +134,8 @@ def test_every_kv_method_keeps_adapters_apart(
         found = engine.answers(
             [(PROMPT, params, each and engine.adapters.get(each)) for each in requests]
         )
-        if engine.tier:
-            engine.tier.store.flush()
+        if engine.cache.tiers:
+            engine.cache.tiers.disk.flush()
         return found
 
     expected = [answers([each])[0] for each in deep_adapters]
@@ -153,7 +153,7 @@ def test_a_peer_gives_pages_only_for_the_same_adapter(tiny_model, adapters):
 
     giver = LLM(tiny_model, kv_peer_key="k" * 32, kv_peer_address="127.0.0.1:0")
     first, _ = ask(giver, lora(adapters[0]))
-    address = str(giver._generator.engine.tier.address)
+    address = str(giver._generator.engine.cache.tiers.address)
     taker = LLM(tiny_model, kv_peer_key="k" * 32, kv_peers=[address])
     assert ask(taker, None)[1] == ask(taker, lora(adapters[1], 2))[1] == 0
     again, cached = ask(taker, lora(adapters[0], 3))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from plancha import RequestError, SamplingParams, StructuredOutputsParams
 from plancha.engine.bad_phrases import BadPhrases
+from plancha.engine.inputs import RequestSpec
 from tests.support.scripted import scripted_generator
 
 TOKENS = st.lists(st.integers(0, 2), max_size=6)
@@ -40,7 +41,7 @@ def test_a_field_costs_many_prompts_little_more_memory_than_none(field):
         generator.prepare([5], SamplingParams(**fields))
         tracemalloc.start()
         try:
-            groups = generator.prepare_all([[5]] * 512, SamplingParams(**fields))
+            groups = generator.prepare_all([[5]] * 512, RequestSpec(SamplingParams(**fields)))
             return tracemalloc.get_traced_memory()[0] / len(groups)
         finally:
             tracemalloc.stop()

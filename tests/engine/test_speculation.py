@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams, StructuredOutputsParams
+from plancha.engine.speculation.acceptance import GRADES, DraftToken
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
-from plancha.engine.speculation.odds import GRADES, Guess
 from plancha.engine.speculation.speculator import Offer, Speculator
 from plancha.text.dialects import Dialect
 from plancha.text.tools import ReplyForm
@@ -37,7 +37,9 @@ class Oracle:
         known = len(request.tokens)
         truth = next(text for text in self.texts if text[:known] == request.tokens)[known:]
         return [
-            Guess(self.rng.randrange(300) if self.rng.random() < self.errors else token, GRADES - 1)
+            DraftToken(
+                self.rng.randrange(300) if self.rng.random() < self.errors else token, GRADES - 1
+            )
             for token in (truth + [7] * most)[:most]
         ]
 
@@ -47,7 +49,7 @@ class Oracle:
 
 def with_speculator(llm, drafter, costs=FREE):
     llm._generator.engine.speculator = Speculator(drafter, 9, costs)
-    return llm._generator.engine.speculator.tally
+    return llm._generator.engine.speculator.stats
 
 
 def full_texts(results):
@@ -91,7 +93,7 @@ def test_any_guesses_leave_every_answer_and_logprob_as_it_was(
     )
     with_speculator(llm, Oracle(full_texts(expected), errors))
     assert [r.outputs for r in llm.generate(prompts, params)] == [r.outputs for r in expected]
-    assert llm._generator.engine.scheduler.pool.usage == 0
+    assert llm._generator.engine.cache.pool.usage == 0
 
     # What wrong guesses wrote must not be found in the cache.
     again = SamplingParams(temperature=0, max_tokens=1, logprobs=2)
@@ -113,13 +115,13 @@ def test_it_works_with_an_adapter_and_a_thinking_budget(tiny_model, tmp_path):
     )
 
     def answer():
-        choices = generator.prepare([5], params, adapter, form=form)
+        choices = generator.prepare([5], params, form, adapter=adapter)
         return [(d.parts, d.logprobs) for d in generator.run(choices)], choices[0].request.tokens
 
     expected = answer()
     generator.engine.speculator = Speculator(Oracle([expected[1]], 0.1), 9, FREE)
     assert answer() == expected
-    assert sum(generator.engine.speculator.tally.accepted_at) > 20
+    assert sum(generator.engine.speculator.stats.accepted_at) > 20
 
 
 def test_a_drafter_that_fails_on_one_request_changes_no_answer(tiny_model, caplog):
@@ -134,25 +136,25 @@ def test_a_drafter_that_fails_on_one_request_changes_no_answer(tiny_model, caplo
     llm, prompts = LLM(tiny_model), [[5], [6], [7]]
     params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
     expected = full_texts(llm.generate(prompts, params))
-    tally = with_speculator(llm, Faulty(expected, 0))
+    stats = with_speculator(llm, Faulty(expected, 0))
     assert full_texts(llm.generate(prompts, params)) == expected
-    assert sum(tally.accepted_at) > 40
+    assert sum(stats.accepted_at) > 40
     assert caplog.text.count("goes on without it") == 1
 
 
 def test_drafts_grow_when_they_are_right_and_stop_when_they_cannot_pay(tiny_model):
     params = SamplingParams(temperature=0, max_tokens=200, ignore_eos=True)
 
-    def tally(errors, streams=1):
+    def stats(errors, streams=1):
         prompts, llm = [[5 + i] for i in range(streams)], LLM(tiny_model)
         texts = full_texts(llm.generate(prompts, params))
         counts = with_speculator(llm, Oracle(texts, errors), StepCosts(10, 2, 0))
         llm.generate(prompts, params)
         return counts
 
-    assert sum(tally(errors=0).accepted_at) > 160
-    assert tally(errors=1).drafted < 60
-    assert tally(errors=0, streams=16).drafted == 0
+    assert sum(stats(errors=0).accepted_at) > 160
+    assert stats(errors=1).drafted < 60
+    assert stats(errors=0, streams=16).drafted == 0
 
 
 @pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
@@ -176,7 +178,7 @@ def test_each_method_gives_a_real_models_own_answer(small_model, method, tempera
     engine.speculator = None
     llm.reset_prefix_cache()
     assert guessed == llm.chat(chat, params)[0].outputs
-    assert sum(speculator.tally.accepted_at) >= 5
+    assert sum(speculator.stats.accepted_at) >= 5
 
 
 def guessed(drafter, text, salt=""):

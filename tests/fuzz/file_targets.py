@@ -120,7 +120,7 @@ class Pages:
         try:
             return ask(llm)
         finally:
-            llm._generator.engine.tier.store.flush()
+            llm._generator.engine.cache.tiers.disk.flush()
 
     def run(self, rng):
         sample = rng.choice(list(self.answers))

@@ -10,8 +10,8 @@ import threading
 from contextlib import suppress
 from types import SimpleNamespace
 
+from plancha.kv.page_table import ROOT, page_hash
 from plancha.kv.peer_protocol import GREETING, NONCE_BYTES, Channel, Query
-from plancha.kv.prefix_index import ROOT, page_name
 from tests.fuzz.file_targets import PROMPT, ask, load, refusal_is_wrong
 from tests.fuzz.mutations import damage_bytes, edge, overwrite
 
@@ -68,8 +68,8 @@ class Holder:
         self.pages, parent = [], ROOT
         for start in range(0, len(self.tokens), PAGE_TOKENS):
             tokens = self.tokens[start : start + PAGE_TOKENS]
-            self.pages.append(engine.scheduler.pool.lend(parent, tokens, engine.backend.page))
-            parent = page_name(parent, tokens)
+            self.pages.append(engine.cache.pool.lend(parent, tokens, engine.backend.page))
+            parent = page_hash(parent, tokens)
 
 
 class PeerReplies(Holder):
@@ -108,7 +108,7 @@ class PeerReplies(Holder):
 class PeerQueries(Holder):
     def run(self, rng):
         ask(llm := load(self.model, kv_peer_address="127.0.0.1:0", kv_peer_key=KEY))
-        address = llm._generator.engine.tier.address
+        address = llm._generator.engine.cache.tiers.address
         query = Query(self.identity, ROOT, self.tokens).pack()
         at = rng.randrange(len(self.tokens))
         other = (*self.tokens[:at], edge(rng, 300) % (1 << 32), *self.tokens[at + 1 :])

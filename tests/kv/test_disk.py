@@ -27,7 +27,7 @@ def ask(model, folder, prompt=PROMPT, adapter=None, **options):
         prompt, SamplingParams(seed=1, max_tokens=8, logprobs=5), lora_request=adapter
     )
     if folder:
-        llm._generator.engine.tier.store.flush()
+        llm._generator.engine.cache.tiers.disk.flush()
     return output.num_cached_tokens, output.outputs[0].logprobs
 
 

@@ -5,6 +5,7 @@ import pytest
 import zmq
 
 from plancha import LLM, ModelError, SamplingParams
+from plancha.kv.sequence import Sequence
 from tests.support.models import random_tokens
 
 ONE = SamplingParams(max_tokens=1)
@@ -49,9 +50,9 @@ def cached_prefixes(batches):
 def test_the_events_add_up_to_the_cache(llm, tmp_path):
     prompts = [random_tokens(64) + random_tokens(100, seed) for seed in range(1, 7)]
     llm.generate(prompts, ONE)
-    pool = llm._generator.engine.scheduler.pool
+    cache = llm._generator.engine.cache
     prefixes = {tuple(prompt[:end]) for prompt in prompts for end in range(32, 161, 32)}
-    held = {each for each in prefixes if pool.match(each, len(each)).length == len(each)}
+    held = {each for each in prefixes if cache.lookup(Sequence([*each, 0])).length == len(each)}
     assert cached_prefixes(replayed(tmp_path)) == held < prefixes
     llm.reset_prefix_cache()
     assert cached_prefixes(replayed(tmp_path)) == set()

@@ -1,5 +1,5 @@
 from plancha.kv.eviction import Eviction
-from tests.engine.test_scheduler import PAGE, Simulation, job
+from tests.support.simulation import PAGE, Simulation, job
 
 HOT = [1] * 4 * PAGE
 
@@ -16,7 +16,7 @@ def test_a_prefix_used_twice_survives_a_scan_that_flushes_lru():
         simulation.finish(job([*HOT, 2]))
         simulation.finish(job([*HOT, 3]))
         scan(simulation, 10)
-        return simulation.pool.match(HOT, len(HOT)).length
+        return simulation.cached(HOT)
 
     assert (survivors(), survivors(resists_scans=False)) == (len(HOT), 0)
 
@@ -27,7 +27,7 @@ def test_the_side_that_lost_a_page_too_soon_gets_more_room():
     def cycle(name):
         eviction.add(0, name)
         eviction.rest(0, 1)
-        assert eviction.evict()[0] == 0
+        assert eviction.evict() == 0
         return eviction.once_target
 
     # The second time, it was lately evicted as used once. The third time, as used again.
@@ -49,4 +49,16 @@ def test_a_long_prompt_s_page_outlasts_a_slightly_newer_short_one_s():
     for page, tokens in enumerate([4000, 100]):
         eviction.add(page, bytes([page]))
         eviction.rest(page, tokens)
-    assert [eviction.evict()[0], eviction.evict()[0]] == [1, 0]
+    assert [eviction.evict(), eviction.evict()] == [1, 0]
+
+
+def test_a_promised_page_goes_last_until_it_is_fetched_or_the_promise_lapses(monkeypatch):
+    eviction = Eviction(100)
+    for page in range(6):
+        eviction.add(page, bytes([page]))
+        if page < 3:
+            eviction.promise(page)
+            monkeypatch.setattr("plancha.kv.eviction._PROMISE_SECONDS", -1 if page == 2 else 999)
+        eviction.rest(page, 1)
+    eviction.lent.add(1)
+    assert [eviction.evict() for _ in range(6)] == [3, 4, 5, 1, 2, 0]

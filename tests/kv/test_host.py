@@ -23,8 +23,7 @@ def sequence(first, length):
 
 def found(store, memory):
     def content(page):
-        fill = store.filler(bytes([page]))
-        return fill and (fill(0) or memory.loaded == page)
+        return memory.loaded == page if store.reload(bytes([page]), 0) else None
 
     contents = {page: content(page) for page in range(100)}
     assert False not in contents.values()

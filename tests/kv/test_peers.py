@@ -15,7 +15,8 @@ from plancha.address import Address
 from plancha.kv.peer_protocol import Query
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
-from plancha.kv.pool import PagePool, PageTable
+from plancha.kv.pool import PagePool
+from plancha.kv.prefix_index import Listing
 from tests.support.loading import load_generator
 from tests.support.models import random_tokens
 from tests.support.servers import scrape, serving
@@ -23,6 +24,13 @@ from tests.support.servers import scrape, serving
 KEY = "sixteen letters!"
 PROMPT = random_tokens(330)
 PARAMS = SamplingParams(seed=1, max_tokens=8, logprobs=5)
+HOLDERS = []
+
+
+@pytest.fixture(autouse=True)
+def drop_holders():
+    yield
+    HOLDERS.clear()
 
 
 def ask(llm, prompt=PROMPT):
@@ -33,7 +41,8 @@ def ask(llm, prompt=PROMPT):
 def holder(model, prompt=PROMPT, key=KEY, **options):
     """The address of a server that has computed the prompt."""
     ask(llm := LLM(model, kv_peer_address="127.0.0.1:0", kv_peer_key=key, **options), prompt)
-    return str(llm._generator.engine.tier.address)
+    HOLDERS.append(llm)
+    return str(llm._generator.engine.cache.tiers.address)
 
 
 def asker(model, *peers, **options):
@@ -89,11 +98,11 @@ def test_a_crowd_on_a_small_pool_gets_its_own_answers(tiny_model, pages):
     expected = [each.outputs for each in source.generate(prompts, PARAMS)]
     engine = source._generator.engine
     size = {"kv_cache_memory_bytes": pages * engine.backend.page_bytes, "max_model_len": 512}
-    llm = asker(tiny_model, str(engine.tier.address), **size)
+    llm = asker(tiny_model, str(engine.cache.tiers.address), **size)
     outputs = llm.generate(prompts, PARAMS)
     assert [each.outputs for each in outputs] == expected
     assert [each.num_cached_tokens for each in outputs] == [len(each) - 1 for each in prompts]
-    assert llm._generator.engine.scheduler.pool.available == pages
+    assert llm._generator.engine.cache.pool.available == pages
 
 
 @pytest.mark.parametrize(
@@ -130,7 +139,7 @@ def test_no_more_pages_are_taken_than_were_asked_for():
     pool = SimpleNamespace(page_tokens=1, lend=lambda *_: b"page")
     address = PeerServer(listen(Address("127.0.0.1", 0)), KEY, bytes(32), pool, None).address
     peers = Peers([address], KEY, bytes(32), page_tokens=4, page_bytes=4)
-    assert len(peers.fetch(None, b"", tuple(range(10)), 1).result()) == 3
+    assert len(list(peers.fetch(None, b"", range(10), 1))) == 3
 
 
 def test_a_long_query_takes_no_more_memory_than_its_message():
@@ -143,12 +152,10 @@ def test_a_long_query_takes_no_more_memory_than_its_message():
 
 
 def test_a_page_that_is_reused_while_it_is_copied_is_not_lent():
-    pool, table, tokens = PagePool(1, 2), PageTable(), (5, 6)
-    pool.extend(table, 2)
-    pool.publish(table, tokens, 2)
-    pool.release(table)
+    pool, tokens = PagePool(1, 2), (5, 6)
+    pool.drop(pool.publish(pool.allocate(), Listing(b"hash", b"", tokens), b""), 2)
     assert pool.lend(b"", tokens, lambda page: b"page") == b"page"
-    assert pool.lend(b"", tokens, lambda page: pool.extend(table, 2) and b"torn") == b""
+    assert pool.lend(b"", tokens, lambda page: b"torn%d" % pool.allocate()) == b""
 
 
 def server(model, **options):

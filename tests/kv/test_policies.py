@@ -9,6 +9,7 @@ from plancha import SamplingParams
 from plancha.backends.batch import Batch, Chunk, LogitsRequest
 from plancha.backends.kv_layout import KvLayout
 from plancha.kv.retention import Retention, retention_for
+from plancha.kv.sequence import Sequence
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
 from tests.support.kv_statement import Layers
@@ -87,7 +88,7 @@ def test_infinigen_reads_its_sketches_and_its_budget(calibration):
 def held_at_each_step(engine, *requests):
     for request in requests:
         engine.add(request)
-    pool = engine.scheduler.pool
+    pool = engine.cache.pool
     while engine.has_work:
         engine.step()
         yield pool.pages - pool.available
@@ -125,5 +126,5 @@ def test_what_a_policy_influenced_is_never_shared(deep_model, deep_calibration, 
         SamplingParams(seed=1, max_tokens=1),
     )
     exact = {"prefix-sliding": 64, "h2o": 0, "infinigen": 50}[policy]
-    assert engine.scheduler.pool.match(follow_up[0], 200).length == exact
+    assert engine.cache.lookup(Sequence(follow_up[0])).length == exact
     assert engine.answers([follow_up]) == [alone(model, follow_up)]

@@ -49,9 +49,9 @@ def test_same_bits_in_any_company(
         for _ in range(2 if disk else 1):
             crowded = WatchedEngine(model, **options | disk | engine)
             assert crowded.answers(jobs, arrivals) == expected
-            assert crowded.scheduler.pool.available == engine["pages"]
-            if crowded.tier:
-                crowded.tier.store.flush()
+            assert crowded.cache.pool.available == engine["pages"]
+            if crowded.cache.tiers:
+                crowded.cache.tiers.disk.flush()
 
 
 @pytest.mark.parametrize("policy", KV_POLICIES[1:])
@@ -78,12 +78,12 @@ def test_rotation_changes_no_bit_and_computes_nothing_twice(tiny_model, tmp_path
         tbt_target=1e-9,
     )
     run = engine.backend.run
-    engine.backend.run = lambda batch: computed.append(engine.step_tokens) or run(batch)
+    engine.backend.run = lambda batch: computed.extend(batch.chunks) or run(batch)
     assert engine.answers(jobs) == [alone(model, job) for job in jobs]
     assert engine.scheduler.preemptions > 20
-    assert engine.tier.restored > 1000
-    assert sum(computed) == 6 * 160
-    engine.tier.store.flush()
+    assert engine.cache.restored > 1000
+    assert sum(len(chunk.tokens) for chunk in computed) == 6 * 160
+    engine.cache.tiers.disk.flush()
     assert len(list(tmp_path.glob("*/*"))) == 6 * 5  # no part of a page is left behind
 
 
@@ -96,7 +96,7 @@ def test_speculation_changes_no_bit(deep_model, deep_calibration, tmp_path, meth
         SamplingParams(temperature=0, max_tokens=200, logprobs=1, allowed_token_ids=[5, 6]),
     )
     assert guessing.generate(*job) == LLM(deep_model, **options).generate(*job)
-    assert guessing._generator.engine.speculator.tally.drafted > 0
+    assert guessing._generator.engine.speculator.stats.drafted > 0
 
 
 @pytest.mark.parametrize(

@@ -137,11 +137,13 @@ Floats run_network(const Kernels& kernels, int threads, int chunk, const Cache& 
   for (int first = 0; first < kShape.positions; first += chunk) {
     Batch batch{{}, {table}, {}, {}, {network.adapter()}, {cache.retention}};
     for (int at = first; at < std::min(first + chunk, kShape.positions); ++at) {
+      static constexpr int kPrompt[] = {2, 76};
+      static constexpr TokenCount kOutput[] = {{3, 2}};
       static constexpr Bias kBiases[] = {{76, 1.f}};
       const Sampling sampling{at % 3 * 0.5f, 0.9f, 0.01f, at % 9, 1.2f, 0.1f, 0.1f, 5, kBiases};
       const std::vector<uint8_t> allowed(at % 2 * 10, 0xf7);
       batch.tokens.push_back({at * at % kShape.vocabulary, at, 0});
-      batch.logits_requests.push_back({at - first, sampling, 0, 3, allowed, {1}, {2, 76}, {3, 3}});
+      batch.logits_requests.push_back({at - first, sampling, 0, 3, allowed, {1}, kPrompt, kOutput});
     }
     std::ranges::copy(network.run(batch), std::back_inserter(out));
   }

@@ -44,10 +44,17 @@ struct Random : std::mt19937 {
   }
 };
 
-// It borrows the two lists.
-LogitsRequest random_request(Random& random, int vocabulary, std::vector<Bias>& biases,
-                             std::vector<int>& only) {
-  only = random.ids(vocabulary);
+// What a request borrows.
+struct Lists {
+  std::vector<Bias> biases;
+  std::vector<int> only, prompt;
+  std::vector<TokenCount> output;
+};
+
+LogitsRequest random_request(Random& random, int vocabulary, Lists& lists) {
+  auto& [biases, only, prompt, output] = lists;
+  only = random.ids(vocabulary), prompt = random.ids(vocabulary);
+  for (int token : random.ids(vocabulary)) output.push_back({token, uint32_t(random.edge(3))});
   for (int token : random.ids(vocabulary)) biases.push_back({token, random.usually(1)});
   Sampling sampling{.temperature = random.usually(random.among({0.f, 0.7f, 2.f})),
                     .top_p = random.usually(random.among({1.f, 0.9f, 1e-9f})),
@@ -67,8 +74,8 @@ LogitsRequest random_request(Random& random, int vocabulary, std::vector<Bias>& 
           .logprobs = random.among<std::optional<int>>({std::nullopt, 5, random.edge(vocabulary)}),
           .allowed = allowed,
           .banned = random.ids(vocabulary),
-          .prompt = random.ids(vocabulary),
-          .output = random.ids(vocabulary),
+          .prompt = prompt,
+          .output = output,
           .named = random.ids(vocabulary)};
 }
 
@@ -105,9 +112,8 @@ void fuzz_sampler(const Kernels& kernels, Random& random) {
     const int rarity = random.among({1, 2, vocabulary, 1 << 20, 1 << 20});
     for (float& logit : logits)
       logit = random.one_in(rarity) ? odd : spread * float(random.between(-999, 999));
-    std::vector<Bias> biases;
-    std::vector<int> only;
-    const LogitsRequest wanted = random_request(random, vocabulary, biases, only);
+    Lists lists;
+    const LogitsRequest wanted = random_request(random, vocabulary, lists);
     const bool are_finite = std::ranges::all_of(logits, [](float x) { return std::isfinite(x); });
     try {
       const Sample sample = program.run({{{0, 0, 0}}, {{0}}, {wanted}, {}})[0];

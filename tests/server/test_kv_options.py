@@ -31,4 +31,4 @@ def test_tokens_from_disk_are_counted(tiny_model, tmp_path):
         with serving(generator) as url:
             complete(url)
             assert scrape(url)["external_prefix_cache_hits_total"] == expected
-        generator.engine.tier.store.flush()
+        generator.engine.cache.tiers.disk.flush()

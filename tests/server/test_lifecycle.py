@@ -39,7 +39,7 @@ def test_leaving_aborts_running_and_queued_requests(stream):
         queued.close()
         wait_until(lambda: not scheduler.waiting)
         running.close()
-        wait_until(lambda: scheduler.pool.available == scheduler.pool.pages)
+        wait_until(lambda: scheduler.cache.pool.available == scheduler.cache.pool.pages)
     assert generator.engine.backend.tokens_computed < 5000
 
 

@@ -24,7 +24,7 @@ def test_it_chats_plots_and_shows_output_as_text():
 
         page.get_by_label("Message").fill("Hello")
         page.keyboard.press("Enter")
-        expect(page.locator(".error")).to_have_text("Unauthorized")
+        expect(page.locator(".error")).to_contain_text("Unauthorized")
         page.get_by_label("API key").fill("k")
         page.get_by_role("button", name="New chat").click()
         expect(page.get_by_label("Model")).to_have_value("tiny")

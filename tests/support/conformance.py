@@ -23,6 +23,7 @@ from plancha.backends.batch import (
 from plancha.backends.calibration import CENTROIDS, Calibration
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.reference_sampler import sample_token
+from plancha.engine.penalties import TokenCounts
 from plancha.graph.layers import (
     GELU_TANH,
     SILU,
@@ -398,8 +399,8 @@ def sampling(subject):
             named=ids(row % 3),
             allowed=rng.choice([b"", b"\x55" * 126]),
             banned=[token for token in ids(50) if token != 2],
-            prompt=ids(200),
-            output=rng.choices(range(20), k=30),
+            prompt=pack_tokens(ids(200)),
+            output=TokenCounts().packed(rng.choices(range(20), k=30)),
         )
         for row in range(ROWS)
     ]

@@ -67,4 +67,4 @@ def check_invariance(folder, **options):
     crowded = engine_of(load(folder, max_num_batched_tokens=37, **cramped, **options))
     together = answers(crowded, jobs, range(len(jobs)))
     assert together == [answers(lone, [job])[0] for job in jobs]
-    assert crowded.scheduler.preemptions and crowded.tier.restored
+    assert crowded.scheduler.preemptions and crowded.cache.restored

@@ -2,10 +2,11 @@
 
 from plancha.config import Config
 from plancha.engine.engine import Engine
-from plancha.engine.tiers import Tiers
 from plancha.kv.disk import DiskStore
+from plancha.kv.tiers import Tiers
 from plancha.runtime import workload_of
 from tests.support.backends import INSTRUCTION_SETS, native
+from tests.support.loading import cache_for
 from tests.support.logits import answers
 
 
@@ -18,8 +19,8 @@ class WatchedEngine(Engine):
         )
         super().__init__(
             backend,
+            cache_for(backend, config),
             config.scheduler,
-            settings,
             vocab_size=model.vocab_size,
             max_model_len=640,
             end_tokens=[],
@@ -28,7 +29,7 @@ class WatchedEngine(Engine):
             store = DiskStore(
                 settings.kv_disk_dir, settings.kv_disk_bytes, backend.identity(), backend.page_bytes
             )
-            self.tier = Tiers(self.scheduler, backend, store)
+            self.cache.tiers = Tiers(backend, store)
 
     answers = answers
 

@@ -2,6 +2,8 @@
 
 from plancha.config import Config
 from plancha.engine.engine import Engine
+from plancha.kv.manager import KvCacheManager
+from plancha.kv.pool import PagePool
 from plancha.runtime import Runtime
 
 
@@ -9,11 +11,16 @@ def load_generator(model, **options):
     return Runtime().load(str(model), Config.of(**options))
 
 
+def cache_for(backend, config):
+    pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=config.cache.shares_pages)
+    return KvCacheManager(pool, (None,), config.cache)
+
+
 def engine_on(backend, config, vocab_size, context, end_tokens=()):
     return Engine(
         backend,
+        cache_for(backend, config),
         config.scheduler,
-        config.cache,
         vocab_size=vocab_size,
         max_model_len=context,
         end_tokens=end_tokens,

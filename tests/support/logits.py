@@ -40,7 +40,7 @@ def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
 
 def answers(engine, jobs, arrivals=None):
     """Each job's tokens and the logits behind them. Job i is added before step arrivals[i]."""
-    requests = [engine.prepare(*job)[0] for job in jobs]
+    requests = [engine.prepare(*job[:2], adapter=(*job, None)[2])[0] for job in jobs]
     pending = dict(zip(requests, arrivals or [0] * len(jobs), strict=False))
     rows = {request: [] for request in requests}
     step = 0
@@ -48,7 +48,7 @@ def answers(engine, jobs, arrivals=None):
         for request in [each for each in pending if pending[each] <= step]:
             del pending[request]
             engine.add(request)
-        for row, event in enumerate(engine.step()):
-            rows[event.request].append((event.sample, engine.backend.logits[row].tobytes()))
+        for row, output in enumerate(engine.step()):
+            rows[output.request].append((output.sample, engine.backend.logits[row].tobytes()))
         step += 1
     return list(rows.values())

@@ -32,6 +32,7 @@ class LocalCluster:
             [join.result() for join in joins]
         for runner in itertools.chain(*self.stages):
             runner.load(pages, 1, INSTRUCTION_SETS[0])
+        self.depth = len(self.stages)
         self.most_in_flight = self.in_flight = 0
 
     @property

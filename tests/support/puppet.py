@@ -58,7 +58,7 @@ def puppet(context=16384, **options):
     """Its template shows reasoning, and has no place of its own for tools. A token is a byte."""
     shown = "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}{{ m.content }}"
     generator = scripted_generator([1], template=TEMPLATE.replace("{{ m.content }}", shown))
-    generator.engine.max_model_len = context
+    generator.engine.inputs.max_model_len = context
     with serving(generator, **options) as url:
         yield Puppet(generator, url)
 

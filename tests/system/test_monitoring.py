@@ -90,7 +90,7 @@ def shipped_queries(alerts):
 def test_every_query_has_data_under_load(alerts, tmp_path):
     # Two prompts at a time, which between them fill the cache to over 95%.
     generator, done = scripted_generator([50], 0.005, max_num_seqs=2), threading.Event()
-    generator.engine.scheduler.pool.pages = 8
+    generator.engine.cache.pool.pages = 8
     address = f"127.0.0.1:{free_port()}"
 
     def keep_asking(url, token):

@@ -102,16 +102,15 @@ class Stuck:
 def test_a_slow_mask_delays_and_a_broken_one_ends_only_its_own_request(tiny_model):
     generator = LLM(tiny_model)._generator
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
-    [slow], [plain] = generator.prepare_all([[5], [6]], params)
+    slow, plain = (generator.prepare([token], params)[0] for token in (5, 6))
     [slow.request.constraint] = Masks.for_sequences(stuck := Stuck(), 1, 300)
-    generator.add([slow, plain])
+    deltas = generator.run([slow, plain])
     try:
-        for _ in range(20):
-            generator.step()
+        next(delta for delta in deltas if delta.finish_reason)
         assert (slow.generated, plain.generated) == (1, 20)
     finally:
         stuck.released.set()
     with pytest.raises(RequestError, match="grammar could not be followed: broken"):
-        list(generator.run([]))
+        list(deltas)
     assert slow.generated == 2
     assert text_of(generator, generator.prepare([6], params))

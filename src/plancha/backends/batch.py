@@ -1,8 +1,9 @@
 """One step's work for a back end, and its results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -66,6 +67,13 @@ def pack_biases(biases: Mapping[int, float]) -> bytes:
     return np.fromiter(biases.items(), BIAS).tobytes()
 
 
+def unpack_counts(packed: bytes) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for token, count in np.frombuffer(packed, np.int32).reshape(-1, 2).tolist():
+        counts[token] += count
+    return counts
+
+
 def pack_tokens(tokens: Iterable[int]) -> bytes:
     return np.fromiter(tokens, np.int32).tobytes()
 
@@ -83,9 +91,9 @@ class LogitsRequest:
     # If not empty, bit i says whether token i exists for this request, logprobs included.
     allowed: bytes = b""
     banned: Sequence[int] = ()
-    # The history that penalties apply to.
-    prompt: Sequence[int] = ()
-    output: Sequence[int] = ()
+    # The history that penalties apply to: packed tokens, and packed pairs of a token and a count.
+    prompt: bytes = b""
+    output: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +136,17 @@ class Backend(Protocol):
         """Take an update for each of the layers. Any thread may call this."""
 
     def run(self, batch: Batch) -> list[Sample]: ...
+
+
+@runtime_checkable
+class Pipeline(Protocol):
+    """A back end that works on several batches at once. Every stage takes them in order."""
+
+    @property
+    def depth(self) -> int: ...
+
+    def submit(self, batch: Batch) -> Callable[[], list[Sample]]:
+        """Start a batch, and return a way to wait for it."""
 
 
 class Tapped(Protocol):

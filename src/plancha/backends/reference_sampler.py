@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling
+from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling, unpack_counts
 from plancha.weights.formats import Floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -35,9 +35,10 @@ def _adjust(raw: Floats, request: LogitsRequest, sampling: Sampling) -> Floats:
     logits = raw.copy()
     biases = np.frombuffer(sampling.logit_bias, BIAS)
     logits[biases["token"]] += biases["bias"]
-    seen, penalty = list({*request.prompt, *request.output}), sampling.repetition_penalty
+    output, penalty = unpack_counts(request.output), sampling.repetition_penalty
+    seen = list({*np.frombuffer(request.prompt, np.int32).tolist(), *output})
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    counts = np.bincount(np.array(request.output, np.intp), minlength=len(logits))
+    counts = np.bincount(np.fromiter(output.elements(), np.intp), minlength=len(logits))
     logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if sampling.only:
         only = np.frombuffer(sampling.only, np.int32)

@@ -129,6 +129,10 @@ class SamplingParams:
     def reported_logprobs(self) -> int | None:
         return self.logprobs or 0 if self.logprob_token_ids else self.logprobs
 
+    @property
+    def penalises(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
     def clone(self) -> "SamplingParams":
         """An independent copy, checked again in case a field was changed after construction."""
         return SamplingParams(**deepcopy(vars(self)))

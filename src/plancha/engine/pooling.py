@@ -1,13 +1,12 @@
 """A request for a prompt's embedding."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plancha.backends.batch import LogitsRequest, Sample
-from plancha.engine.request import Event, Request
+from plancha.engine.request import Output, Request
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,18 +21,18 @@ class PoolingRequest(Request):
     def first_wanted(self) -> int:
         return self.first_pooled + self.pooled
 
-    def logits_requests(self, end: int, first_row: int) -> Iterator[tuple[int, LogitsRequest]]:
-        for position in range(max(self.first_wanted, self.computed), end):
-            yield position, LogitsRequest(first_row + position - self.computed, hidden=True)
+    def logits_requests(self, end: int, first_row: int) -> list[LogitsRequest]:
+        positions = range(max(self.first_wanted, self.computed), end)
+        return [LogitsRequest(first_row + at - self.computed, hidden=True) for at in positions]
 
-    def accept(self, position: int, sample: Sample) -> Event | None:
+    def accept(self, position: int, sample: Sample) -> Output | None:
         state = np.asarray(sample.hidden, np.float64)
         self.total = state if self.total is None else self.total + state
         self.pooled += 1
         if self.first_wanted < len(self.tokens):
             return None
         self.finish_reason = "stop" if np.isfinite(self.total).all() else "error"
-        return self.event(None)
+        return self.output(None)
 
     def embedding(
         self, dimensions: int | None = None, *, normalise: bool = True

@@ -1,17 +1,17 @@
 """One choice of one prompt: what to ask of its logits, and when it is done."""
 
 from collections import abc
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat, takewhile
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from plancha.backends.batch import LogitsRequest, Sample, Sampling
 from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.masks import Masks
 from plancha.engine.params import SamplingParams
-from plancha.engine.scheduler import Sequence
+from plancha.engine.penalties import TokenCounts
+from plancha.kv.sequence import Sequence
 
 FinishReason = Literal["stop", "length", "repetition", "abort", "error"]
 
@@ -26,6 +26,8 @@ class Request(Sequence):
     # The scores of the prompt's tokens from the second on. A prompt's choices share the list, so
     # that only one has to compute what the cache could have supplied.
     prompt_scores: list[Sample]
+    penalised_prompt: bytes = b""  # its distinct tokens, if repetition is penalised
+    output_counts: TokenCounts | None = None  # if anything is penalised
     adapter: Adapter | None = None
     constraint: Masks | None = None
     bad_phrases: BadPhrases | None = None
@@ -38,7 +40,7 @@ class Request(Sequence):
 
     @property
     def is_decoding(self) -> bool:
-        return self.prompt_length < len(self.tokens) == self.computed + 1
+        return self.prompt_length < len(self.tokens) <= self.computed + 1
 
     @property
     def first_wanted(self) -> int:
@@ -46,49 +48,49 @@ class Request(Sequence):
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
-    def logits_requests(self, end: int, first_row: int) -> Iterator[tuple[int, LogitsRequest]]:
-        """What is wanted from a chunk that runs up to `end`, each with the position it decides."""
+    def logits_requests(self, end: int, first_row: int) -> list[LogitsRequest]:
+        """What is wanted from the last rows of a chunk that runs up to `end`."""
+        wanted, count = [], self.params.prompt_logprobs
         for position in range(max(self.first_wanted, self.computed) + 1, end + 1):
             row = first_row + position - 1 - self.computed
             if position < len(self.tokens):
-                yield (
-                    position,
-                    LogitsRequest(row, None, self.tokens[position], self.params.prompt_logprobs),
-                )
+                wanted.append(LogitsRequest(row, None, self.tokens[position], count))
             else:
                 mask = self.constraint.allowed() if self.constraint else b""
-                yield position, self._next_token(row, mask)
+                wanted.append(self._next_token(row, mask))
+        return wanted
 
-    def check_draws(
-        self, guesses: abc.Sequence[int], row: int, deadline: float
+    def draft_requests(
+        self, drafts: abc.Sequence[int], row: int, deadline: float
     ) -> list[LogitsRequest]:
-        """After the next token's draw at `row`, those that would follow if each guess were right.
+        """After the next token's request at `row`, those that would follow each draft token.
 
-        They end at a guess that cannot be drawn or would end the request, or whose mask is late.
+        They end at a token that is not allowed or would end the request, or whose mask is late.
         """
-        guesses = list(takewhile(lambda token: token not in self.stop_tokens, guesses))
-        masks = self.constraint.after_each(guesses, deadline) if self.constraint else repeat(b"")
-        logits_requests: list[LogitsRequest] = []
-        length = len(self.tokens)
-        for token, mask in zip(guesses, masks, strict=False):
+        drafts = list(takewhile(lambda token: token not in self.stop_tokens, drafts))
+        masks = self.constraint.after_each(drafts, deadline) if self.constraint else repeat(b"")
+        wanted, length = [], len(self.tokens)
+        for at, (token, mask) in enumerate(zip(drafts, masks, strict=False), 1):
             self.tokens.append(token)
-            logits_requests.append(self._next_token(row + 1 + len(logits_requests), mask))
+            wanted.append(self._next_token(row + at, mask, drafts[:at]))
         del self.tokens[length:]
-        return logits_requests
+        return wanted
 
-    def accept(self, position: int, sample: Sample) -> "Event | None":
-        """Take a draw's result, and return what the caller should hear of it."""
+    def accept(self, position: int, sample: Sample) -> "Output | None":
+        """Take the sample that decides a position, and return what the caller should hear of it."""
         if sample.token < 0:
             self.finish_reason = "error"
-            return self.event(None)
+            return self.output(None)
         if position < len(self.tokens):
             if position == len(self.prompt_scores) + 1:
                 self.prompt_scores.append(sample)
             return None
         if position == self.max_length:  # no output was asked for
             self.finish_reason = "length"
-            return self.event(None)
+            return self.output(None)
         self.tokens.append(sample.token)
+        if self.output_counts:
+            self.output_counts.add(sample.token)
         if sample.token in self.stop_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
@@ -99,24 +101,21 @@ class Request(Sequence):
             self.finish_reason = "repetition"
         elif self.constraint:
             self.constraint.accept(sample.token)
-        return self.event(sample)
+        return self.output(sample)
 
-    def event(self, sample: Sample | None) -> "Event":
-        return Event(self, sample, self.finish_reason)
+    def output(self, sample: Sample | None) -> "Output":
+        return Output(self, sample, self.finish_reason)
 
-    def _next_token(self, row: int, mask: bytes) -> LogitsRequest:
-        params = self.params
-        repeats = params.repetition_penalty != 1
-        penalised = repeats or params.frequency_penalty or params.presence_penalty
+    def _next_token(self, row: int, mask: bytes, drafts: abc.Sequence[int] = ()) -> LogitsRequest:
         return LogitsRequest(
             row,
             self.sampling,
-            logprobs=params.reported_logprobs,
-            named=params.logprob_token_ids or (),
+            logprobs=self.params.reported_logprobs,
+            named=self.params.logprob_token_ids or (),
             allowed=mask,
             banned=self._banned(),
-            prompt=self.tokens[: self.prompt_length] if repeats else (),
-            output=self.tokens[self.prompt_length :] if penalised else (),
+            prompt=self.penalised_prompt,
+            output=self.output_counts.packed(drafts) if self.output_counts else b"",
         )
 
     def _banned(self) -> list[int]:
@@ -134,10 +133,9 @@ class Request(Sequence):
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Event:
+class Output(NamedTuple):
     """A request gained a token, finished, or both."""
 
     request: Request
     sample: Sample | None
-    finish_reason: FinishReason | None  # as it was then: a step can give a request several events
+    finish_reason: FinishReason | None  # as it was then: a step can give a request several outputs

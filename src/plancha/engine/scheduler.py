@@ -1,186 +1,251 @@
 """Deciding what each step computes. Integers in, a plan out: no arrays, I/O or clock.
 
-A sequence has tokens that are known and tokens that are computed, and each step spends a budget
-on closing the gaps, in the order of `running`. A long prompt leaves a token for each that follows.
-That order is the order of admission, unless a policy sorts it.
+A sequence has tokens that are known and tokens that are computed. A step spends a budget on
+closing the gaps, in this order:
+
+1. Each sequence that is decoding gets its one token.
+2. The first prompt in line gets half of the rest, so that it always finishes.
+3. Prompts that are shorter than it go next, the shortest first.
+4. What is left goes to the prompts in line.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from heapq import merge
+from typing import Generic
 
-from plancha.address import Address
-from plancha.kv.pool import Match, PagePool, PageTable
-from plancha.kv.prefix_index import ROOT, Name
-from plancha.kv.retention import EVERYTHING, Retention
+from plancha.engine.queue import Key, S, WaitingQueue
+from plancha.kv.manager import KvCacheManager, Match
+from plancha.kv.tiers import MAX_LOADS, Load
 
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    computed: int = 0
-    table: PageTable = field(default_factory=PageTable)
-    cached: int | None = None  # tokens that the cache supplied when it was first admitted
-    preemptions: int = 0
-    root: Name = ROOT  # only sequences with the same root share pages
-    retention: Retention = EVERYTHING
-    priority: int = 0
-    source: Address | None = None  # the peer that is said to have its prompt's pages
-    is_handed_on: bool = False  # whether a peer will come for them
-    is_deferred: bool = False  # whether it must sit out, as its next token cannot be drawn yet
-
-    @property
-    def first_wanted(self) -> int:
-        """The first position whose logits are needed, which the cache therefore cannot supply."""
-        return len(self.tokens) - 1
-
-    def slots(self, computed: int, end: int) -> int:
-        return self.retention.slots(computed, end, len(self.tokens))
-
-
-S = TypeVar("S", bound=Sequence)
+# How many waiting sequences a step may pass over, so that its work does not grow with the queue.
+_LOOKAHEAD = 16
 
 
 @dataclass
 class Plan(Generic[S]):
+    budget: int  # tokens that are not yet spent
+    max_sequences: int
     ends: dict[S, int] = field(default_factory=dict)  # compute each up to this position
     page_copies: list[tuple[int, int]] = field(default_factory=list)
+    prompts: list[S] = field(default_factory=list)  # those in `ends` that are not decoding
+    passed_over: set[S] = field(default_factory=set)
+    is_closed: bool = False  # to those that wait
 
 
 class Scheduler(Generic[S]):
     """Nothing starves, so long as any one sequence fits the pool: the first is never preempted."""
 
-    def __init__(self, pool: PagePool, max_sequences: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, cache: KvCacheManager, max_sequences: int, rank: Callable[[S], Key] = lambda _: ()
+    ) -> None:
+        self.cache = cache
         self.max_sequences = max_sequences
-        self.running: list[S] = []
-        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []  # by rank
+        self.waiting: WaitingQueue[S] = WaitingQueue()
+        self.loading: dict[S, Load] = {}  # they have seats, and wait for a tier
         self.preemptions = 0
-        self.on_preempt: Callable[[S], None] = lambda victim: None  # while it has its pages
+        self.token_seconds = 0.01  # what computing a token costs, which a peer has to beat
+        self._rank = rank
+        self._arrivals = 0
+        # The last that did not fit, and the pages that it needs. It spares a lookup in every step.
+        self._blocked: tuple[S | None, int] = None, 0
+
+    @property
+    def count(self) -> int:
+        return len(self.running) + len(self.waiting) + len(self.loading)
+
+    def key(self, sequence: S) -> Key:
+        return *self._rank(sequence), sequence.order
 
     def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
+        sequence.order = self._arrivals = self._arrivals + 1
+        self._enqueue(sequence)
 
     def remove(self, sequence: S) -> None:
-        """Forget a sequence, if it is still here. Not between `schedule` and `complete`."""
+        """Forget a sequence, if it is still here. Not between `schedule` and `commit`."""
         if sequence in self.waiting:
-            del self.waiting[sequence]
+            self.waiting.remove(sequence)
+        elif sequence in self.loading:
+            self.cache.end_load(self.loading.pop(sequence))
         elif sequence in self.running:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.cache.release(sequence)
 
-    def schedule(self, budget: int, admissions: int | None = None, most: int = 1 << 30) -> Plan[S]:
-        """`admissions` limits how many of those waiting may start, and `most` the whole plan."""
-        plan: Plan[S] = Plan()
-        preemptions, at = self.preemptions, 0
-        seats = self.max_sequences
-        if admissions is not None:
-            seats = min(seats, len(self.running) + admissions)
-        while budget > 0 and len(plan.ends) < most:
-            if at == len(self.running) and (
-                self.preemptions > preemptions or at >= seats or not self._admit(plan, budget)
-            ):
+    def rerank(self, sequence: S) -> None:
+        """Take note that a waiting sequence's rank has changed."""
+        if sequence in self.waiting:
+            self.waiting.add(sequence, self.key(sequence), self.waiting.remove(sequence))
+
+    def schedule(self, budget: int, max_sequences: int = 1 << 30) -> Plan[S]:
+        plan: Plan[S] = Plan(budget, max_sequences)
+        for sequence in [each for each, load in self.loading.items() if load.future.done()]:
+            self._end_load(sequence)
+        for sequence in self.running:  # from whose end, victims are taken meanwhile
+            if sequence.remaining == 1:
+                self._give(plan, sequence, 1, may_preempt=True)
+        for first in self._in_line(plan):
+            if self._give(plan, first, -(-plan.budget // 2), may_preempt=True):
+                for sequence in self._shorter_than(first, plan):
+                    self._give(plan, sequence, plan.budget)
+                for sequence in self._in_line(plan):
+                    self._give(plan, sequence, plan.budget)
                 break
-            sequence = self.running[at]
-            share = max(1, budget - (len(self.running) - at - 1))
-            end = min(len(sequence.tokens), sequence.computed + share)
-            if end == sequence.computed or sequence.is_deferred:  # it waits for a draw or a mask
-                at += 1
-            elif self.pool.extend(sequence.table, sequence.slots(sequence.computed, end)):
-                plan.ends[sequence] = end
-                budget -= end - sequence.computed
-                at += 1
-            else:
-                self.preempt(self.running[-1])
         return plan
 
-    def complete(self, plan: Plan[S]) -> None:
+    def schedule_drafts(self, plan: Plan[S], sequence: S, count: int) -> int:
+        """Make room for draft tokens after its chunk. Returns how many; none is committed."""
+        count = min(count, plan.budget)
+        if not self.cache.allocate(sequence, plan.ends[sequence] + count):
+            return 0
+        plan.budget -= count
+        return count
+
+    def commit(self, plan: Plan[S]) -> None:
         for sequence, end in plan.ends.items():
-            gained, sequence.computed = end - sequence.computed, end
-            # A page that grows by one token a step is published only when it fills or is released.
-            if gained > 1 or end % self.pool.page_tokens == 0:
-                self._publish(sequence)
-            sequence.retention.trim(self.pool, sequence.table, end)
+            self.cache.commit(sequence, end)
+        if plan.prompts:  # what they have published may be of use to it
+            self._blocked = None, 0
 
-    def reusable(self, sequence: S) -> int:
-        """How many of its tokens the cache may supply."""
-        return min(sequence.first_wanted, sequence.retention.exact(self.pool.page_tokens))
-
-    def room_for(self, sequence: S, tokens: int = 1, freed: int = 0) -> Match | None:
-        """What the cache has for a waiting sequence, if it could compute that many tokens more."""
-        match = self.pool.match(sequence.tokens, self.reusable(sequence), sequence.root)
-        slots = sequence.slots(match.length, min(len(sequence.tokens), match.length + tokens))
-        return match if self.pool.fits(match, slots, freed) else None
-
-    def sort(self, rank: Callable[[S], Any]) -> S | None:
-        """Put the lowest ranks first, and return the first that is waiting."""
-        # Replaced whole, as other threads read their lengths.
-        self.running = sorted(self.running, key=rank)
-        self.waiting = OrderedDict.fromkeys(sorted(self.waiting, key=rank))
-        return next(iter(self.waiting), None)
-
-    def make_room(self, first: S, victims: list[S]) -> bool:
+    def make_room(self, first: S, victims: list[S]) -> None:
         """Preempt victims from the last until `first` can start, unless all would not be enough."""
-        freed = sum(self.pool.own_pages(victim.table) for victim in victims)
-        seats = self.max_sequences - len(self.running)
-        if seats + len(victims) < 1 or not self.room_for(first, freed=freed):
-            return False
-        for victim in reversed(victims):
-            if len(self.running) < self.max_sequences and self.room_for(first):
-                break
-            self.preempt(victim, behind=first)
-        return True
+        if not victims or self._can_start(first):
+            return
+        if self._match_that_fits(first, 1, freed=sum(map(self.cache.own_pages, victims))):
+            while victims and not self._can_start(first):
+                self.preempt(victims.pop())
 
-    def preempt(self, victim: S, behind: S | None = None) -> None:
-        self._publish(victim)
-        self.on_preempt(victim)
+    def preempt(self, victim: S) -> None:
         self.running.remove(victim)
-        self._release(victim)
-        self.waiting[victim] = None
-        for sequence in filter(None, (victim, behind)):
-            self.waiting.move_to_end(sequence, last=False)
+        self.cache.release(victim, is_paused=True)
         self.preemptions += 1
         victim.preemptions += 1
+        self._enqueue(victim)
 
-    def _admit(self, plan: Plan[S], budget: int) -> bool:
-        sequence = next(iter(self.waiting), None)
-        if not sequence or sequence.is_deferred or not (match := self.room_for(sequence, budget)):
-            return False
-        if self._is_about_to_be_cached(sequence, match.length, plan):
-            return False
-        shared, end = len(match.shared.pages), min(len(sequence.tokens), match.length + budget)
-        table = self.pool.claim(match, sequence.slots(match.length, end))
-        if match.partial is not None:
-            plan.page_copies.append((match.partial, table.pages[shared]))
-        sequence.table, sequence.computed = table, match.length
-        if sequence.cached is None:
-            sequence.cached = match.length
-        del self.waiting[sequence]
-        self.running.append(sequence)
-        return True
+    @property
+    def _has_seat(self) -> bool:
+        return len(self.running) + len(self.loading) < self.max_sequences
 
-    def _is_about_to_be_cached(self, sequence: S, position: int, plan: Plan[S]) -> bool:
-        """Whether this step computes `position` for a prompt that is the same up to there."""
-        return (
-            self.pool.prefix_caching
-            and position
-            < min(len(sequence.tokens) - 1, sequence.retention.exact(self.pool.page_tokens))
-            and any(
-                other.computed <= position < end
-                and end - other.computed > 1
-                and other.root == sequence.root
-                and other.tokens[position] == sequence.tokens[position]
-                and other.tokens[:position] == sequence.tokens[:position]
-                for other, end in plan.ends.items()
-            )
+    def _can_start(self, sequence: S) -> bool:
+        return self._has_seat and self._match_that_fits(sequence, 1) is not None
+
+    def _enqueue(self, sequence: S) -> None:
+        uncached = len(sequence.tokens) - self.cache.lookup(sequence).length
+        self.waiting.add(
+            sequence, self.key(sequence), (sequence.priority, uncached, sequence.order)
         )
 
-    def _publish(self, sequence: S) -> None:
-        exact = sequence.retention.exact(self.pool.page_tokens)
-        self.pool.publish(sequence.table, sequence.tokens, min(sequence.computed, exact))
+    def _end_load(self, sequence: S) -> None:
+        self.cache.end_load(self.loading.pop(sequence))
+        self._enqueue(sequence)
 
-    def _release(self, sequence: S) -> None:
-        self._publish(sequence)
-        self.pool.release(sequence.table)
-        sequence.computed = 0
+    def _in_line(self, plan: Plan[S]) -> Iterator[S]:
+        return self._prompts(plan, self.key, self.waiting.by_rank)
+
+    def _shorter_than(self, first: S, plan: Plan[S]) -> Iterator[S]:
+        def size(sequence: S) -> Key:
+            return sequence.priority, sequence.remaining, sequence.order
+
+        return self._prompts(plan, size, self.waiting.by_size, below=size(first))
+
+    def _prompts(
+        self,
+        plan: Plan[S],
+        key: Callable[[S], Key],
+        queue: list[tuple[Key, S]],
+        below: Key | None = None,
+    ) -> Iterator[S]:
+        """Those that are running or could start, in one order, while there is a budget."""
+
+        def waiting() -> Iterator[tuple[Key, S]]:
+            for entry in queue[: plan.budget + _LOOKAHEAD + MAX_LOADS]:
+                if plan.is_closed or not self._has_seat or len(plan.passed_over) >= _LOOKAHEAD:
+                    return
+                yield entry
+
+        running = sorted((key(each), each) for each in self.running if each.remaining > 1)
+        for place, sequence in merge(running, waiting()):
+            if plan.budget <= 0 or (below and place >= below):
+                return
+            yield sequence
+
+    def _give(self, plan: Plan[S], sequence: S, tokens: int, *, may_preempt: bool = False) -> bool:
+        """Add up to this many of its tokens to the plan. Returns whether it could."""
+        is_full = len(plan.ends) >= plan.max_sequences and sequence not in plan.ends
+        if is_full or plan.budget <= 0 or sequence.is_deferred:
+            return False
+        if sequence in self.waiting and not self._admit(plan, sequence, tokens):
+            return False
+        start = plan.ends.get(sequence, sequence.computed)
+        end = min(len(sequence.tokens), start + tokens)
+        while not self.cache.allocate(sequence, end):
+            if not may_preempt or self._free_pages(plan) is sequence:
+                return False
+        if sequence.remaining > 1 and sequence not in plan.ends:
+            plan.prompts.append(sequence)
+        plan.ends[sequence] = end
+        plan.budget -= end - start
+        return True
+
+    def _free_pages(self, plan: Plan[S]) -> S:
+        """Take them from a load, or else from the last that is running. Returns whose they were."""
+        plan.is_closed = True
+        if self.loading:
+            self._end_load(victim := next(reversed(self.loading)))
+        else:
+            victim = self.running[-1]
+            plan.budget += plan.ends.pop(victim, victim.computed) - victim.computed
+            self.preempt(victim)
+        return victim
+
+    def _admit(self, plan: Plan[S], sequence: S, tokens: int) -> bool:
+        if plan.is_closed or not self._has_seat or sequence in plan.passed_over:
+            return False
+        if not (match := self._match_that_fits(sequence, tokens)):
+            plan.is_closed = True  # or smaller ones could keep it out for ever
+            return False
+        load = self.cache.plan_load(sequence, match)
+        # A load could write over a page that this step has yet to copy.
+        cannot_load = load and (plan.page_copies or len(self.loading) >= MAX_LOADS)
+        if cannot_load or self._is_about_to_be_cached(sequence, match.length, plan):
+            plan.passed_over.add(sequence)
+            return False
+        self.waiting.remove(sequence)
+        if load:
+            self.loading[sequence] = load
+            self.cache.start_load(load, match, self.token_seconds)
+            return False
+        plan.page_copies += self.cache.claim(sequence, match)
+        if sequence.cached is None:
+            sequence.cached = match.length
+        insort(self.running, sequence, key=self.key)
+        return True
+
+    def _match_that_fits(self, sequence: S, tokens: int, freed: int = 0) -> Match | None:
+        """What the cache has for a waiting sequence, if it could compute that many tokens more."""
+        available, (blocked, needed) = self.cache.pool.available + freed, self._blocked
+        if sequence is blocked and needed > available:
+            return None
+        match = self.cache.lookup(sequence)
+        end = min(len(sequence.tokens), match.length + tokens)
+        if (needed := self.cache.pages_to_start(sequence, match, end)) > available:
+            self._blocked = sequence, needed
+            return None
+        return match
+
+    def _is_about_to_be_cached(self, sequence: S, position: int, plan: Plan[S]) -> bool:
+        """Whether this step, or a load, reaches `position` for a prompt that is the same so far."""
+        if position >= min(len(sequence.tokens) - 1, self.cache.shareable(sequence)):
+            return False
+        spans: Iterable[tuple[S, int, int]] = [
+            *((other, other.computed, plan.ends[other]) for other in plan.prompts),
+            *((other, load.cached, load.limit) for other, load in self.loading.items()),
+        ]
+        own = sequence.tables[0].hash_until(sequence.tokens, position + 1)
+        return any(
+            start <= position < min(end, self.cache.shareable(other))
+            and other.tokens[position] == sequence.tokens[position]
+            and other.tables[0].hash_until(other.tokens, position + 1) == own
+            for other, start, end in spans
+        )

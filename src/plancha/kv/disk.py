@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from plancha.errors import ModelError, first_line
-from plancha.kv.prefix_index import Name
+from plancha.kv.page_table import PageHash
 from plancha.progress import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ class DiskStore:
         self._is_failing = False
         self._writer = ThreadPoolExecutor(1, "kv-writer")
 
-    def read(self, name: Name) -> memoryview | None:
-        key = self._key(name)
+    def read(self, page_hash: PageHash) -> memoryview | None:
+        key = self._key(page_hash)
         if waiting := self._backlog.get(key):
             return memoryview(waiting)
         for path in self._paths(key):
@@ -85,18 +85,18 @@ class DiskStore:
                 path.unlink()
         return None
 
-    def write(self, name: Name, page: memoryview, stamp: float) -> bool:
+    def write(self, page_hash: PageHash, page: memoryview, stamp: float) -> bool:
         """Copy a page, to write it soon, unless the disk is far behind. Low stamps expire first."""
         if len(self._backlog) * self._file_bytes > _MAX_BACKLOG_BYTES:
             return False
-        if (key := self._key(name)) not in self._backlog:
+        if (key := self._key(page_hash)) not in self._backlog:
             self._backlog[key] = bytes(page)
             self._writer.submit(self._write, key, stamp)
         return True
 
-    def renew(self, name: Name, stamp: float) -> bool:
+    def renew(self, page_hash: PageHash, stamp: float) -> bool:
         """Note that a page was used again, and return whether it is here."""
-        again, once = self._paths(key := self._key(name))
+        again, once = self._paths(key := self._key(page_hash))
         with contextlib.suppress(OSError):
             once.replace(again)
         with contextlib.suppress(OSError):
@@ -104,14 +104,18 @@ class DiskStore:
             return True
         return key in self._backlog
 
-    def discard(self, name: Name) -> None:
-        self._writer.submit(_remove, *self._paths(self._key(name)))
+    def discard(self, page_hash: PageHash) -> None:
+        self._writer.submit(_remove, *self._paths(self._key(page_hash)))
 
     def flush(self) -> None:
         self._writer.submit(int).result()
 
-    def _key(self, name: Name) -> bytes:
-        return hashlib.sha256(self._identity + name).digest()
+    def close(self) -> None:
+        """Finish writing first."""
+        self._writer.shutdown()
+
+    def _key(self, page_hash: PageHash) -> bytes:
+        return hashlib.sha256(self._identity + page_hash).digest()
 
     def _paths(self, key: bytes) -> tuple[Path, Path]:
         return self._again / key.hex(), self._once / key.hex()

@@ -5,13 +5,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgpack
 import zmq
 
 from plancha.errors import ModelError, brief, first_line
-from plancha.kv.prefix_index import ROOT, Name, Tokens
+from plancha.kv.page_table import ROOT, PageHash
+from plancha.kv.prefix_index import Listing
 
 _DEFAULTS = {
     "enable_kv_cache_events": True,
@@ -39,24 +41,33 @@ class KvEvents:
                 raise ModelError(f"kv_events_config's {key} cannot be {brief(value)}")
         if settings["publisher"] != "zmq":
             raise ModelError("kv_events_config's publisher can only be zmq")
-        # The roots whose pages may be told of, with their adapters. A salted one is private.
-        self.adapters: dict[Name, str | None] = {ROOT: None}
+        # The roots whose pages may be told of, with their adapters. A salted one is private,
+        # and a router needs to hear of only the first layer group.
+        self.adapters: dict[PageHash, str | None] = {ROOT: None}
         self._topic = settings["topic"].encode()
         self._events: list[dict[str, Any]] = []
-        self._told: set[Name] = set()
+        self._told: set[PageHash] = set()
         self._numbers = itertools.count()
         self._history: deque[tuple[bytes, bytes]] = deque(maxlen=0)
-        self._socket = _open(zmq.PUB, settings["endpoint"], settings["hwm"])
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket = _open(self._context.socket(zmq.PUB), settings["endpoint"], settings["hwm"])
         if endpoint := settings["replay_endpoint"]:
             self._history = deque(maxlen=settings["buffer_steps"])
-            router = _open(zmq.ROUTER, "@" + endpoint.lstrip("@"), settings["hwm"])
+            router = _open(
+                self._context.socket(zmq.ROUTER), "@" + endpoint.lstrip("@"), settings["hwm"]
+            )
             threading.Thread(target=self._replay, args=[router], daemon=True).start()
         self.cleared()  # a router may remember an earlier process at this address
 
-    def stored(self, name: Name, parent: Name, tokens: Tokens, root: Name) -> None:
+    def close(self) -> None:
+        self._socket.close()
+        self._context.term()  # which ends the replaying thread
+
+    def stored(self, page: Listing, root: PageHash) -> None:
         if root not in self.adapters:
             return
-        self._told.add(name)
+        page_hash, parent, tokens = page
+        self._told.add(page_hash)
         before = None if parent == root else _number(parent)
         last = self._events[-1] if self._events else {}
         if last.get("type") != "BlockStored" or last["block_hashes"][-1] != before:
@@ -71,14 +82,14 @@ class KvEvents:
                 "lora_name": self.adapters[root],
             }
             self._events.append(last)
-        last["block_hashes"].append(_number(name))
+        last["block_hashes"].append(_number(page_hash))
         last["token_ids"] += tokens
 
-    def removed(self, name: Name) -> None:
-        if name in self._told:
-            self._told.remove(name)
+    def removed(self, page_hash: PageHash) -> None:
+        if page_hash in self._told:
+            self._told.remove(page_hash)
             self._events.append(
-                {"type": "BlockRemoved", "block_hashes": [_number(name)], "medium": _MEDIUM}
+                {"type": "BlockRemoved", "block_hashes": [_number(page_hash)], "medium": _MEDIUM}
             )
 
     def cleared(self) -> None:
@@ -98,20 +109,20 @@ class KvEvents:
             self._socket.send_multipart([self._topic, *batch])
 
     def _replay(self, router: "zmq.Socket[bytes]") -> None:
-        while True:
-            *envelope, first = router.recv_multipart()
-            for number, payload in self._history.copy():
-                if number >= first:
-                    router.send_multipart([*envelope, self._topic, number, payload])
-            router.send_multipart([*envelope, b"", _END_OF_REPLAY, b""])
+        with router, suppress(zmq.ContextTerminated):
+            while True:
+                *envelope, first = router.recv_multipart()
+                for number, payload in self._history.copy():
+                    if number >= first:
+                        router.send_multipart([*envelope, self._topic, number, payload])
+                router.send_multipart([*envelope, b"", _END_OF_REPLAY, b""])
 
 
-def _number(name: Name) -> int:
-    return int.from_bytes(name[-8:], "big")
+def _number(page_hash: PageHash) -> int:
+    return int.from_bytes(page_hash[-8:], "big")
 
 
-def _open(kind: int, endpoint: str, backlog: int) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+def _open(socket: "zmq.Socket[bytes]", endpoint: str, backlog: int) -> "zmq.Socket[bytes]":
     socket.sndhwm, socket.linger, socket.maxmsgsize = backlog, 0, 4096
     binds = endpoint.startswith(("@", "ipc://", "tcp://*:", "tcp://0.0.0.0:", "tcp://[::]:"))
     try:

@@ -1,26 +1,29 @@
 """Which cached page to give up: adaptive replacement (ARC), weighted by the cost of recomputing."""
 
 import math
+import time
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from plancha.kv.prefix_index import Name
+from plancha.kv.page_table import PageHash
 
 # About the length of prompt whose attention costs as much as all else, for a small model.
 _DOUBLE_COST_TOKENS = 4096
+# How long pages are kept for a decode server, as in vLLM.
+_PROMISE_SECONDS = 30
 
 
 @dataclass
 class _Side:
     size: int = 0  # of its pages, held or idle
     idle: list[tuple[float, int]] = field(default_factory=list)  # worth and page, the least first
-    ghosts: OrderedDict[Name, None] = field(default_factory=OrderedDict)  # lately evicted
+    ghosts: OrderedDict[PageHash, None] = field(default_factory=OrderedDict)  # lately evicted
 
 
 @dataclass(slots=True)
 class _Entry:
-    name: Name
+    hash: PageHash
     side: _Side
     worth: float = 0.0
     is_idle: bool = False
@@ -37,36 +40,32 @@ class Eviction:
         self, capacity: int, *, resists_scans: bool = True, weighs_cost: bool = True
     ) -> None:
         self.once_target = 0
-        # These go last: pages for a sequence that is about to start, and for a peer until a time.
-        self.awaited: set[int] = set()
-        self.promised: dict[int, float] = {}
+        self.lent: set[int] = set()  # pages that a peer has fetched; any thread may add to it
         self._capacity = capacity
         self._weighs_cost = weighs_cost
         self._once = _Side()
         self._again = _Side() if resists_scans else self._once
+        self._promised = _Side()  # whose worth is the time at which the promise lapses
         self._entries: dict[int, _Entry] = {}
         self._clock = 0
         self.idle = 0
 
-    def name_of(self, page: int) -> Name | None:
-        return entry.name if (entry := self._entries.get(page)) else None
-
     def is_idle(self, page: int) -> bool:
         return page in self._entries and self._entries[page].is_idle
 
-    def add(self, page: int, name: Name) -> None:
+    def add(self, page: int, page_hash: PageHash) -> None:
         """A page that is held has been published."""
         once, again = self._once, self._again
-        side = again if name in once.ghosts or name in again.ghosts else once
-        if name in once.ghosts:
+        side = again if page_hash in once.ghosts or page_hash in again.ghosts else once
+        if page_hash in once.ghosts:
             step = max(1, len(again.ghosts) // len(once.ghosts))
             self.once_target = min(self._capacity, self.once_target + step)
-            del once.ghosts[name]
-        elif name in again.ghosts:
+            del once.ghosts[page_hash]
+        elif page_hash in again.ghosts:
             step = max(1, len(once.ghosts) // len(again.ghosts))
             self.once_target = max(0, self.once_target - step)
-            del again.ghosts[name]
-        self._entries[page] = _Entry(name, side)
+            del again.ghosts[page_hash]
+        self._entries[page] = _Entry(page_hash, side)
         side.size += 1
         while side.ghosts and side.size + len(side.ghosts) > self._capacity:
             side.ghosts.popitem(last=False)
@@ -78,10 +77,12 @@ class Eviction:
 
     def hit(self, page: int) -> None:
         """A page that is held has served another sequence."""
-        entry = self._entries[page]
-        entry.side.size -= 1
-        entry.side = self._again
-        entry.side.size += 1
+        self._move(page, self._again)
+
+    def promise(self, page: int) -> None:
+        """A page that is held is to go last, until a peer has fetched it or has taken too long."""
+        self.lent.discard(page)
+        self._move(page, self._promised)
 
     def hold(self, page: int) -> None:
         if (entry := self._entries.get(page)) and entry.is_idle:
@@ -99,23 +100,38 @@ class Eviction:
         entry = self._entries[page]
         self._clock += 1
         doublings = math.log2(1 + tokens / _DOUBLE_COST_TOKENS) * self._weighs_cost
-        entry.worth = max(entry.worth, self._clock + self._capacity * doublings)
+        if entry.side is self._promised:
+            entry.worth = time.monotonic() + _PROMISE_SECONDS
+        else:
+            entry.worth = max(entry.worth, self._clock + self._capacity * doublings)
         insort(entry.side.idle, (entry.worth, page))
         entry.is_idle = True
         self.idle += 1
 
-    def evict(self) -> tuple[int, Name]:
+    def evict(self) -> int:
+        self._end_promises()
         once, again = self._once, self._again
         sides = (once, again) if once.size > self.once_target else (again, once)
-        idle = (page for side in sides for _, page in side.idle)
-        page = first = next(idle)
-        if self._is_wanted(first):
-            page = next((each for each in idle if not self._is_wanted(each)), first)
-        self.promised.pop(page, None)
-        entry = self._entries[page]
-        entry.side.ghosts[entry.name] = None
+        side = next(side for side in (*sides, self._promised) if side.idle)
+        _, page = side.idle[0]
+        if side is not self._promised:
+            side.ghosts[self._entries[page].hash] = None
         self.discard(page)
-        return page, entry.name
+        return page
 
-    def _is_wanted(self, page: int) -> bool:
-        return page in self.awaited or page in self.promised
+    def _end_promises(self) -> None:
+        promised = self._promised
+        while self.lent or (promised.idle and promised.idle[0][0] < time.monotonic()):
+            page = self.lent.pop() if self.lent else promised.idle[0][1]
+            if self.is_idle(page) and self._entries[page].side is promised:
+                self.hold(page)
+                self._move(page, self._once)
+                self.rest(page, 0)
+
+    def _move(self, page: int, side: _Side) -> None:
+        if entry := self._entries.get(page):
+            if entry.side is self._promised:
+                entry.worth = 0
+            entry.side.size -= 1
+            entry.side = side
+            side.size += 1

@@ -1,7 +1,7 @@
 """How one server asks another for cached pages.
 
 The server opens with a random challenge. Every message after that carries a MAC of the challenge,
-the asker's own nonce and its place in the exchange, so none can be forged, replayed or reordered.
+the client's own nonce and its place in the exchange, so none can be forged, replayed or reordered.
 Nothing is encrypted.
 """
 
@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plancha.kv.prefix_index import Name
+from plancha.kv.page_table import PageHash
 
 GREETING = b"Plancha KV 1"
 NONCE_BYTES = 16
 
 _SIZE = struct.Struct("<I")
 _MAC_BYTES = 32
-# The identity, the name of the page before those wanted, and that name's length. Tokens follow.
+# The identity, the hash of the page before those wanted, and that hash's length. Tokens follow.
 _QUERY = struct.Struct("<32s32sB")
 # The replies are pages, in order, and then one of these.
 NO_MORE = b""
@@ -34,7 +34,7 @@ class PeerError(OSError):
 
 class Query(NamedTuple):
     identity: bytes
-    parent: Name
+    parent: PageHash
     tokens: Sequence[int]
 
     @staticmethod

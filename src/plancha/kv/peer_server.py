@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from plancha.address import Address
 from plancha.errors import ModelError, first_line
+from plancha.kv.page_table import page_hash
 from plancha.kv.peer_protocol import (
     GREETING,
     NO_MORE,
@@ -19,7 +20,6 @@ from plancha.kv.peer_protocol import (
     Query,
 )
 from plancha.kv.pool import PagePool
-from plancha.kv.prefix_index import page_name
 
 _MAX_CONNECTIONS = 32
 _PATIENCE_SECONDS = 5
@@ -49,15 +49,25 @@ class PeerServer:
         self._pool = pool
         self._memory = memory
         self._seats = threading.Semaphore(_MAX_CONNECTIONS)
-        threading.Thread(target=self._accept, name="kv-peers", daemon=True).start()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._accept, name="kv-peers", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Transfers that are under way end at their next page."""
+        self._is_closed = True
+        with contextlib.suppress(OSError):  # Linux needs this to wake `accept`, and macOS refuses
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._thread.join()
 
     def _accept(self) -> None:
-        while self._seats.acquire():
+        while not self._is_closed and self._seats.acquire():
             try:
                 link, _ = self._listener.accept()
             except OSError:  # out of descriptors, say
                 self._seats.release()
-                time.sleep(0.1)
+                time.sleep(0 if self._is_closed else 0.1)
             else:
                 threading.Thread(target=self._serve, args=[link], daemon=True).start()
 
@@ -81,8 +91,8 @@ class PeerServer:
         parent, size = query.parent, self._pool.page_tokens
         for start in range(0, len(query.tokens), size):
             tokens = tuple(query.tokens[start : start + size])
-            if not (content := self._pool.lend(parent, tokens, self._memory)):
+            if self._is_closed or not (content := self._pool.lend(parent, tokens, self._memory)):
                 return
             channel.deadline = time.monotonic() + _PATIENCE_SECONDS
             channel.send(content)
-            parent = page_name(parent, tokens)
+            parent = page_hash(parent, tokens)

@@ -7,10 +7,11 @@ import random
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from plancha.address import Address
 from plancha.errors import first_line
+from plancha.kv.page_table import PageHash, page_hash
 from plancha.kv.peer_protocol import (
     GREETING,
     NONCE_BYTES,
@@ -18,13 +19,9 @@ from plancha.kv.peer_protocol import (
     PeerError,
     Query,
 )
-from plancha.kv.prefix_index import Name, Tokens, page_name
 
 logger = logging.getLogger(__name__)
 
-Pages = dict[Name, memoryview]
-
-MAX_FETCHES = 4
 # The most that are asked, when a request does not say who has its pages.
 _MAX_ASKED = 4
 _GRACE_SECONDS = 1.0
@@ -49,18 +46,17 @@ class Peers:
         self._resolver = ThreadPoolExecutor(1, "kv-resolver")  # as DNS can be slow
         self._lookup = self._resolver.submit(self._look_up)
         self._shunned: dict[Address, float] = {}
-        self._fetchers = ThreadPoolExecutor(MAX_FETCHES, "kv-fetcher")
+
+    def close(self) -> None:
+        self._resolver.shutdown(cancel_futures=True)
 
     def fetch(
-        self, hint: Address | None, parent: Name, tokens: Tokens, page_seconds: float
-    ) -> Future[Pages]:
-        """A peer is given up once it falls behind `page_seconds` for each page."""
-        return self._fetchers.submit(self._fetch, hint, parent, tokens, page_seconds)
+        self, hint: Address | None, parent: PageHash, tokens: Sequence[int], page_seconds: float
+    ) -> Iterator[memoryview]:
+        """The pages of these tokens, in order, for as far as any peer has them.
 
-    def _fetch(
-        self, hint: Address | None, parent: Name, tokens: Tokens, page_seconds: float
-    ) -> Pages:
-        pages: Pages = {}
+        A peer is given up once it falls behind `page_seconds` for each page.
+        """
         size, deadline = self._page_tokens, time.monotonic() + _GRACE_SECONDS
         for peer in self._candidates(hint):
             if not tokens or time.monotonic() > deadline:
@@ -68,12 +64,11 @@ class Peers:
             try:
                 query = Query(self._identity, parent, tokens)
                 for content in self._ask(peer, query, page_seconds):
-                    parent, tokens = page_name(parent, tokens[:size]), tokens[size:]
-                    pages[parent] = content
+                    parent, tokens = page_hash(parent, tokens[:size]), tokens[size:]
+                    yield content
             except OSError as error:
                 logger.warning("Passing over the peer %s for a while: %s", peer, first_line(error))
                 self._shunned[peer] = time.monotonic() + _SHUNNED_SECONDS
-        return pages
 
     def _ask(self, peer: Address, query: Query, page_seconds: float) -> Iterator[memoryview]:
         with socket.create_connection(peer, _GRACE_SECONDS) as link:

@@ -1,19 +1,18 @@
-"""Finding the cached page that best continues a prefix."""
+"""Finding a cached page by its hash, or the one that best continues a prefix."""
 
-import hashlib
-from array import array
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from typing import NamedTuple
 
-Name = bytes
+from plancha.kv.page_table import PageHash
+
 Tokens = tuple[int, ...]
 
-ROOT: Name = b""
 
-
-def page_name(parent: Name, tokens: Tokens) -> Name:
-    """Names a full page by all the tokens up to its end. A collision would mix up two prompts."""
-    return hashlib.sha256(parent + array("I", tokens).tobytes()).digest()
+class Listing(NamedTuple):
+    hash: PageHash
+    parent: PageHash
+    tokens: Tokens
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -22,42 +21,36 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 class PrefixIndex:
-    """A tree of pages, each listed under the name of the full page before it.
+    """A tree of pages, each listed under the hash of the full page before it.
 
     Siblings are kept sorted by their tokens, so the best match for any tokens is next to the
     place where they would be inserted.
     """
 
     def __init__(self) -> None:
-        self._children: dict[Name, list[tuple[Tokens, int]]] = {}
-        self._places: dict[int, tuple[Name, Tokens]] = {}
+        self.pages: dict[PageHash, int] = {}
+        self.listings: dict[int, Listing] = {}
+        self._children: dict[PageHash, list[tuple[Tokens, int]]] = {}
 
-    def __contains__(self, page: int) -> bool:
-        return page in self._places
-
-    def listing(self, page: int) -> tuple[Name, Tokens] | None:
-        """Its parent and tokens. The very same object is returned for as long as it is listed."""
-        return self._places.get(page)
-
-    def add(self, page: int, parent: Name, tokens: Tokens) -> None:
-        insort(self._children.setdefault(parent, []), (tokens, page))
-        self._places[page] = (parent, tokens)
+    def add(self, page: int, listing: Listing) -> None:
+        insort(self._children.setdefault(listing.parent, []), (listing.tokens, page))
+        self.pages[listing.hash] = page
+        self.listings[page] = listing
 
     def discard(self, page: int) -> None:
-        if page not in self._places:
+        if not (listing := self.listings.pop(page, None)):
             return
-        parent, tokens = self._places.pop(page)
-        siblings = self._children[parent]
-        del siblings[bisect_left(siblings, (tokens, page))]
+        del self.pages[listing.hash]
+        siblings = self._children[listing.parent]
+        del siblings[bisect_left(siblings, (listing.tokens, page))]
         if not siblings:
-            del self._children[parent]
+            del self._children[listing.parent]
 
-    def best_match(self, parent: Name, tokens: Tokens) -> tuple[int, int | None]:
-        """How many of the tokens the best page starts with, and that page."""
+    def best_match(self, parent: PageHash, tokens: Tokens) -> tuple[int, int]:
+        """How many of the tokens the best page starts with, and that page if there are any."""
         siblings = self._children.get(parent, [])
         at = bisect_left(siblings, (tokens,))
         neighbours = siblings[max(at - 1, 0) : at + 1]
-        length, page = max(
+        return max(
             ((common_length(theirs, tokens), page) for theirs, page in neighbours), default=(0, 0)
         )
-        return length, page if length else None

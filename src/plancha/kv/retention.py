@@ -6,8 +6,6 @@ Every policy attends to the prompt in full. The back end reads these fields; see
 import sys
 from dataclasses import dataclass
 
-from plancha.kv.pool import PagePool, PageTable
-
 USUAL_WINDOW = 4096
 USUAL_SHARE = 0.2
 # A share of a short prompt would leave nothing to attend to.
@@ -34,10 +32,11 @@ class Retention:
 
     def slots(self, computed: int, end: int, known: int) -> int:
         """What to hold for a step that computes up to `end`, out of `known` tokens."""
-        return known
+        return max(known, end)
 
-    def trim(self, pool: PagePool, table: PageTable, computed: int) -> None:
-        """Give back the pages that no later token will read."""
+    def unused(self, computed: int, page_tokens: int, pages: int) -> range:
+        """Which of its `pages` no later token will read."""
+        return range(0)
 
 
 EVERYTHING = Retention()
@@ -53,8 +52,8 @@ class PrefixSliding(Retention):
     def slots(self, computed: int, end: int, known: int) -> int:
         return max(self.prompt, end)
 
-    def trim(self, pool: PagePool, table: PageTable, computed: int) -> None:
-        pool.vacate(table, self.prompt, computed - self.recent + 1)
+    def unused(self, computed: int, page_tokens: int, pages: int) -> range:
+        return range(-(-self.prompt // page_tokens), (computed - self.recent + 1) // page_tokens)
 
 
 class HeavyHitters(Retention):
@@ -67,9 +66,9 @@ class HeavyHitters(Retention):
         kept = min(end, self.recent + self.chosen + 1)
         return max(self.prompt, kept) if computed < self.prompt else kept
 
-    def trim(self, pool: PagePool, table: PageTable, computed: int) -> None:
-        if computed >= self.prompt:
-            pool.truncate(table, self.recent + self.chosen + 1)
+    def unused(self, computed: int, page_tokens: int, pages: int) -> range:
+        kept = -(-(self.recent + self.chosen + 1) // page_tokens)
+        return range(kept, pages if computed >= self.prompt else 0)
 
 
 class Fetching(Retention):

@@ -51,7 +51,7 @@ async def _search(
     def probe(beam: _Beam) -> Choice:
         tokens = prompt + [token for token, _ in beam.steps]
         return service.generator.prepare(
-            tokens, params, request.adapter, salt, None, request.priority
+            tokens, params, adapter=request.adapter, salt=salt, priority=request.priority
         )[0]
 
     def score(beam: _Beam) -> float:
@@ -87,8 +87,8 @@ def _replay(choice: Choice, beam: _Beam) -> Iterator[Delta]:
         sample = Sample(
             token, scores[token].logprob, scores[token].rank, top[: choice.params.logprobs or 0]
         )
-        event = choice.request.accept(len(choice.request.tokens), sample)
-        assert event is not None
-        yield (delta := choice.advance(event))
+        output = choice.request.accept(len(choice.request.tokens), sample)
+        assert output is not None
+        yield (delta := choice.advance(output))
         if delta.finish_reason:
             return

@@ -179,7 +179,7 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
             vocab_size=engine.vocab_size,
             model_type=generator.config.get("model_type"),
             architectures=map(str, architectures) if isinstance(architectures, list) else None,
-            eos_token_ids=sorted(engine.end_tokens),
+            eos_token_ids=sorted(engine.inputs.end_tokens),
             default_sampling_params_json=json.dumps(generator.defaults),
             **{name: -1 if token is None else token for name, token in ids.items()},
         )
@@ -192,15 +192,15 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
             uptime_seconds=time.time() - self._service.started,
             server_type="vllm-grpc",  # the protocol, by which gateways choose their client
             data_parallel_size=1,
-            kv_cache_dtype=self._service.generator.engine.cache_config.kv_cache_dtype,
-            block_size=scheduler.pool.page_tokens,
+            kv_cache_dtype=self._service.generator.engine.cache.config.kv_cache_dtype,
+            block_size=self._service.generator.engine.cache.pool.page_tokens,
             max_num_seqs=scheduler.max_sequences,
             constrained_decoding_start="first_token",
         )
 
     async def GetLoads(self, request: Any, context: Context) -> Any:
         scheduler = self._service.generator.engine.scheduler
-        pool, running = scheduler.pool, len(scheduler.running)
+        pool, running = scheduler.cache.pool, len(scheduler.running)
         total = max(running, self._runner.unfinished)
         load = messages.SchedulerLoad(
             num_running_reqs=running,

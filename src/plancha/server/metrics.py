@@ -1,7 +1,6 @@
 """Prometheus metrics, under vLLM's names and with its buckets, so that they sum across a fleet."""
 
 import logging
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,8 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily
 
 from plancha.engine.engine import Engine
-from plancha.engine.speculation.speculator import Tally
+from plancha.engine.speculation.speculator import SpeculationStats
+from plancha.engine.thread import Step
 from plancha.server.config import ServerConfig
 from plancha.server.request_metrics import RequestMetrics
 from plancha.text.choice import Choice, Delta
@@ -21,7 +21,7 @@ _LOG_SECONDS = 10
 
 
 class Metrics:
-    """The engine's thread reports to it, and any may read it."""
+    """They belong to the event loop."""
 
     def __init__(
         self, engine: Engine, options: ServerConfig, unfinished: Collection[Choice]
@@ -33,7 +33,7 @@ class Metrics:
         self._totals = 0, 0  # of preemptions and restored tokens, at the last step
         self._log = None if options.disable_log_stats else _StatsLog()
         labels = {"model_name": options.names[0], "engine": "0"}
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        scheduler, pool = engine.scheduler, engine.cache.pool
 
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
             "num_requests_running": ("Sequences in the batch.", lambda: len(scheduler.running)),
@@ -46,7 +46,7 @@ class Metrics:
             gauge.labels(**labels).set_function(read)
         reasons = prometheus.Gauge(
             "vllm:num_requests_waiting_by_reason",
-            "Sequences waiting for room, or deferred until a peer sends their pages.",
+            "Sequences waiting for room, or deferred until a tier has loaded their pages.",
             [*labels, "reason"],
             registry=registry,
         )
@@ -61,7 +61,7 @@ class Metrics:
         cache = {
             "engine": "0",
             "block_size": pool.page_tokens,
-            "cache_dtype": engine.cache_config.kv_cache_dtype,
+            "cache_dtype": engine.cache.config.kv_cache_dtype,
             "num_gpu_blocks": pool.pages,
             "enable_prefix_caching": pool.prefix_caching,
             "kv_cache_size_tokens": pool.pages * pool.page_tokens,
@@ -94,7 +94,7 @@ class Metrics:
         )
         self._rejections = rejections.labels(options.names[0], "queue_full")
         if engine.speculator:
-            registry.register(_SpeculationCollector(engine.speculator.tally, labels))
+            registry.register(_SpeculationCollector(engine.speculator.stats, labels))
         self._adapters = None
         if options.lora_modules or options.allow_runtime_lora_updating:
             names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
@@ -106,7 +106,6 @@ class Metrics:
         self._rejections.inc()
 
     def render(self) -> bytes:
-        """Only for the event loop, which owns the collection of unfinished choices."""
         if self._adapters:
             running = set(self._engine.scheduler.running.copy())
             waiting = {choice.request for choice in self._unfinished} - running
@@ -120,20 +119,17 @@ class Metrics:
             ).set_to_current_time()
         return prometheus.generate_latest(self._registry)
 
-    def observe_step(self, deltas: Sequence[Delta]) -> None:
-        now, engine = time.monotonic(), self._engine
-        if engine.step_tokens:
-            self._step_tokens.observe(engine.step_tokens)
-        totals = engine.scheduler.preemptions, engine.tier.restored if engine.tier else 0
+    def observe_step(self, step: Step, deltas: Sequence[Delta]) -> None:
+        if step.tokens:
+            self._step_tokens.observe(step.tokens)
+        totals = self._engine.scheduler.preemptions, self._engine.cache.restored
         self._preemptions.inc(totals[0] - self._totals[0])
         self._restored.inc(totals[1] - self._totals[1])
         self._totals = totals
-        self.requests.observe_deltas(deltas, now)
+        self.requests.observe_deltas(deltas, step.ended)
         if self._log:
             generated = sum(delta.token is not None for delta in deltas)
-            self._log.add(
-                engine.step_tokens, generated, now, self._state, is_last=not engine.has_work
-            )
+            self._log.add(step.tokens, generated, step.ended, self._state, is_last=step.is_last)
 
     def observe_end(self, choice: Choice, reason: str) -> None:
         self.requests.observe_end(choice, reason)
@@ -143,28 +139,27 @@ class Metrics:
         return max(0, len(self._unfinished) - len(self._engine.scheduler.running))
 
     def _deferred(self) -> int:
-        tier = self._engine.tier
-        return min(tier.fetching, self._waiting()) if tier else 0
+        return min(len(self._engine.scheduler.loading), self._waiting())
 
     def _state(self) -> str:
         scheduler = self._engine.scheduler
         return (
             f"{len(scheduler.running)} running, {self._waiting()} waiting, "
-            f"KV cache {scheduler.pool.usage:.1%} in use"
+            f"KV cache {self._engine.cache.pool.usage:.1%} in use"
         )
 
 
 @dataclass(eq=False)
 class _SpeculationCollector:
-    tally: Tally
+    stats: SpeculationStats
     labels: dict[str, str]
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        tally, values = self.tally, list(self.labels.values())
+        stats, values = self.stats, list(self.labels.values())
         totals = {
-            "drafts": tally.drafts,
-            "draft_tokens": tally.drafted,
-            "accepted_tokens": sum(tally.accepted_at),
+            "drafts": stats.drafts,
+            "draft_tokens": stats.drafted,
+            "accepted_tokens": sum(stats.accepted_at),
         }
         for name, total in totals.items():
             family = CounterMetricFamily(
@@ -176,7 +171,7 @@ class _SpeculationCollector:
         family = CounterMetricFamily(
             name, "By place in the draft.", labels=[*self.labels, "position"]
         )
-        for position, total in enumerate(tally.accepted_at):
+        for position, total in enumerate(stats.accepted_at):
             family.add_metric([*values, str(position)], total)
         yield family
 

@@ -64,7 +64,7 @@ class RequestMetrics:
         self, engine: Engine, registry: prometheus.CollectorRegistry, labels: dict[str, str]
     ) -> None:
         self.probes: WeakSet[Choice] = WeakSet()  # the server's own choices, which do not count
-        self._looks_up = engine.scheduler.pool.prefix_caching
+        self._looks_up = engine.cache.pool.prefix_caching
         self._paces: WeakKeyDictionary[Choice, _Pace] = WeakKeyDictionary()
         self._ended: dict[int, list[int]] = {}  # output lengths, by prompt, until all are in
 

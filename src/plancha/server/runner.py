@@ -1,20 +1,19 @@
-"""Stepping the generator on a thread of its own, for requests on the event loop."""
+"""The engine's client on the event loop, which hands each request its deltas."""
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
-from queue import SimpleQueue
 
+from plancha.engine.thread import Step
 from plancha.errors import PlanchaError, first_line
 from plancha.server.config import ServerConfig
 from plancha.server.errors import UnavailableError
 from plancha.server.metrics import Metrics
 from plancha.text.choice import Choice, Delta
 from plancha.text.generator import Generator
+from plancha.text.output_processor import OutputProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +31,6 @@ class Runner:
         self._generator = generator
         self._options = options
         self._failure: str | None = None
-        self._step_started: float | None = None
-        self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._readers: dict[Choice, asyncio.Queue[Delta | None]] = {}  # of unfinished choices
         self.metrics = Metrics(generator.engine, options, self._readers)
 
@@ -44,21 +41,20 @@ class Runner:
     @property
     def trouble(self) -> str | None:
         """Why no new request should come here, if there is a reason."""
-        started = self._step_started
+        started = self._outputs.thread.step_started
         if started is not None and time.monotonic() - started > self._options.stall_timeout:
             return "the engine has stalled"
         failure = self._failure or self._generator.engine.failure()
         return failure or ("the server is shutting down" if self.is_draining else None)
 
     def start(self) -> None:
-        self._thread = threading.Thread(
-            target=self._run, args=[asyncio.get_running_loop()], name="engine", daemon=True
+        loop = asyncio.get_running_loop()
+        self._outputs = OutputProcessor(
+            self._generator.engine, lambda step: loop.call_soon_threadsafe(self._receive, step)
         )
-        self._thread.start()
 
     def stop(self) -> None:
-        self._commands.put(None)
-        self._thread.join(_STOP_SECONDS)
+        self._outputs.thread.stop(_STOP_SECONDS)
 
     @contextmanager
     def room_for(self, sequences: int) -> Iterator[None]:
@@ -80,7 +76,8 @@ class Runner:
     def abort(self, choices: Sequence[Choice]) -> None:
         """End the choices that are unfinished, and tell their reader."""
         if queues := {each: queue for each in choices if (queue := self._readers.pop(each, None))}:
-            self._commands.put(lambda: self._abort(list(queues)))
+            for choice in self._outputs.abort(queues):
+                self.metrics.observe_end(choice, "abort")
         for choice, queue in queues.items():
             queue.put_nowait(Delta(choice, "", None, 0, None, "abort", None))
 
@@ -88,10 +85,8 @@ class Runner:
         """Returns False, having done nothing, while any sequence holds pages."""
         if self._failure:
             raise UnavailableError(self._failure)
-        pool, result = self._generator.engine.scheduler.pool, Future[bool]()
-        result.set_running_or_notify_cancel()
-        self._commands.put(lambda: result.set_result(pool.forget()))
-        return await asyncio.wrap_future(result)
+        forget = self._generator.engine.cache.pool.forget
+        return await asyncio.wrap_future(self._outputs.thread.call(forget))
 
     def fail(self, reason: str) -> None:
         """End every request, present and future, with an error."""
@@ -105,7 +100,7 @@ class Runner:
             raise PlanchaError(self._failure)
         queue: asyncio.Queue[Delta | None] = asyncio.Queue()
         self._readers |= dict.fromkeys(choices, queue)
-        self._commands.put(lambda: self._generator.add(choices))
+        self._outputs.add(choices)
         unread = len(choices)
         try:
             while unread:
@@ -120,34 +115,13 @@ class Runner:
         finally:
             self.abort(choices)
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        try:
-            while True:
-                if self._generator.engine.has_work and self._commands.empty():
-                    if deltas := self._step():
-                        loop.call_soon_threadsafe(self._deliver, deltas)
-                elif command := self._commands.get():
-                    command()
-                else:
-                    return
-        except Exception as error:
-            logger.exception("The engine has stopped")
-            loop.call_soon_threadsafe(self.fail, f"the engine has stopped: {first_line(error)}")
-
-    def _step(self) -> list[Delta]:
-        self._step_started = time.monotonic()
-        try:
-            deltas = self._generator.step()
-        finally:
-            self._step_started = None
-        self.metrics.observe_step(deltas)
-        return deltas
-
-    def _abort(self, choices: Sequence[Choice]) -> None:
-        for choice in self._generator.abort(choices):
-            self.metrics.observe_end(choice, "abort")
-
-    def _deliver(self, deltas: list[Delta]) -> None:
+    def _receive(self, step: Step | Exception) -> None:
+        if isinstance(step, Exception):
+            logger.error("The engine has stopped", exc_info=step)
+            self.fail(f"the engine has stopped: {first_line(step)}")
+            return
+        deltas = self._outputs.process(step)
+        self.metrics.observe_step(step, deltas)
         for delta in deltas:
             if queue := self._readers.get(delta.choice):
                 queue.put_nowait(delta)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from plancha.backends.batch import Sample
-from plancha.engine.request import Event, FinishReason, Request
+from plancha.engine.request import FinishReason, Output, Request
 from plancha.errors import PlanchaError, RequestError
 from plancha.text.detokenizer import Detokenizer
 from plancha.text.outputs import Logprob, Logprobs
@@ -93,8 +93,8 @@ class Choice:
             return None
         return [None, *map(self._logprobs, self.request.prompt_scores)]
 
-    def advance(self, event: Event) -> Delta:
-        params, sample, finish_reason = self.params, event.sample, event.finish_reason
+    def advance(self, output: Output) -> Delta:
+        params, sample, finish_reason = self.params, output.sample, output.finish_reason
         token = sample.token if sample else None
         self.generated += sample is not None
         offset = self._detokenizer.length

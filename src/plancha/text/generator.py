@@ -1,20 +1,21 @@
 """The engine with text on both sides: what `LLM`, the server and the terminal all drive."""
 
-import logging
 from collections import abc
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.engine import Engine
+from plancha.engine.inputs import RequestSpec
 from plancha.engine.masks import Constraint, Masks
 from plancha.engine.params import SamplingParams
-from plancha.engine.request import Event, Request
-from plancha.errors import ModelError, PromptTooLongError, RequestError, first_line
+from plancha.engine.thread import Step
+from plancha.errors import ModelError, PromptTooLongError, RequestError
 from plancha.text.choice import Choice, Delta
 from plancha.text.long_text import encode_in_pieces, estimate_excess
+from plancha.text.output_processor import OutputProcessor
 from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
@@ -24,8 +25,6 @@ from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
     from plancha.text.grammar import GrammarCompiler
-
-logger = logging.getLogger(__name__)
 
 # Several times what any real text averages. Longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -44,7 +43,7 @@ MODEL_DEFAULTS = (
 
 
 class Generator:
-    """`add`, `abort` and `step` belong to one thread at a time; the rest may be called from any."""
+    """Any thread may prepare choices. Only one at a time may `run` them."""
 
     def __init__(
         self,
@@ -68,7 +67,6 @@ class Generator:
         self.config = checkpoint.config.values if checkpoint else {}
         self.only_pools = only_pools
         self._checkpoint = checkpoint
-        self._choices: dict[Request, Choice] = {}
 
     def override_defaults(self, settings: Settings) -> None:
         """Unlike the model's own, a `max_new_tokens` given here is also a ceiling."""
@@ -105,26 +103,19 @@ class Generator:
         self,
         prompt: Sequence[int],
         params: SamplingParams,
-        adapter: Adapter | None = None,
-        salt: str = "",
         form: ReplyForm | None = None,
-        priority: int = 0,
+        **spec: Any,
     ) -> list[Choice]:
-        return self.prepare_all([prompt], params, adapter, salt, form, priority)[0]
+        """The choices of one prompt. Further keywords are those of `RequestSpec`."""
+        return self.prepare_all([prompt], RequestSpec(params, **spec), form)[0]
 
     def prepare_all(
-        self,
-        prompts: Iterable[Sequence[int]],
-        params: SamplingParams,
-        adapter: Adapter | None = None,
-        salt: str = "",
-        form: ReplyForm | None = None,
-        priority: int = 0,
+        self, prompts: Iterable[Sequence[int]], spec: RequestSpec, form: ReplyForm | None = None
     ) -> list[list[Choice]]:
         """Each prompt's choices. What they have in common is worked out and held once."""
         if self.only_pools:
             raise RequestError("this model was loaded for embeddings, and cannot generate")
-        groups = list(self.engine.prepare_all(prompts, params, adapter, salt, priority))
+        params, groups = spec.params, list(self.engine.inputs.prepare(prompts, spec))
         requests = [request for group in groups for request in group]
         phrases = self._bad_phrases(params.bad_words) if params.bad_words else None
         for request in requests:
@@ -138,58 +129,27 @@ class Generator:
         return [[Choice(request, self.tokenizer, form) for request in group] for group in groups]
 
     def prepare_pooling(
-        self,
-        prompt: Sequence[int],
-        adapter: Adapter | None = None,
-        salt: str = "",
-        priority: int = 0,
-        *,
-        mean: bool | None = None,
+        self, prompt: Sequence[int], mean: bool | None = None, **spec: Any
     ) -> Choice:
         mean = self._pools_by_mean if mean is None else mean
-        return Choice(
-            self.engine.prepare_pooling(prompt, adapter, salt, priority, mean=mean), self.tokenizer
-        )
-
-    def add(self, choices: Iterable[Choice]) -> None:
-        for choice in choices:
-            self._choices[choice.request] = choice
-            self.engine.add(choice.request)
-
-    def abort(self, choices: Iterable[Choice]) -> list[Choice]:
-        """Returns those that had not already finished."""
-        aborted = [choice for choice in choices if self._choices.pop(choice.request, None)]
-        for choice in aborted:
-            self.engine.abort(choice.request)
-        return aborted
-
-    def step(self) -> list[Delta]:
-        deltas = []
-        for event in self.engine.step():
-            if event.request in self._choices:  # unless a stop string has just ended it
-                deltas.append(delta := self._advance(event))
-                if delta.finish_reason:
-                    self.abort([delta.choice])
-        return deltas
+        return Choice(self.engine.inputs.prepare_pooling(prompt, mean=mean, **spec), self.tokenizer)
 
     def run(self, choices: Sequence[Choice]) -> abc.Generator[Delta, None, None]:
-        """Generate on this thread until the choices are done, or the caller stops listening."""
+        """Generate until the choices are done, or the caller stops listening."""
+        steps: SimpleQueue[Step | Exception] = SimpleQueue()
+        outputs = OutputProcessor(self.engine, steps.put)
         try:
-            self.add(choices)
-            while self.engine.has_work:
-                for delta in self.step():
+            outputs.add(choices)
+            while outputs.unfinished:
+                if isinstance(step := steps.get(), Exception):
+                    raise step
+                for delta in outputs.process(step):
                     delta.raise_if_failed()
                     yield delta
         finally:
-            self.abort(choices)
-
-    def _advance(self, event: Event) -> Delta:
-        choice = self._choices[event.request]
-        try:
-            return choice.advance(event)
-        except Exception as error:  # it touched only this choice, so the others can go on
-            logger.exception("A request's output could not be turned into text")
-            return choice.fail(first_line(error))
+            outputs.thread.stop()
+            for request in outputs.unfinished:
+                self.engine.abort(request)
 
     def _bad_phrases(self, words: Sequence[str]) -> BadPhrases:
         if (size := len("".join(words).encode(errors="replace"))) > MAX_BAD_WORD_BYTES:
@@ -198,7 +158,9 @@ class Generator:
             )
         texts = (lead + word.lstrip() for word in words for lead in ("", " "))
         phrases = (self.tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        return BadPhrases(self.engine.checked_ids(each, "bad_words") for each in phrases if each)
+        return BadPhrases(
+            self.engine.inputs.checked_ids(each, "bad_words") for each in phrases if each
+        )
 
     def _grammar(self, params: SamplingParams, form: ReplyForm | None) -> Constraint | None:
         if not (params.structured_outputs or (form and form.constrains_calls)):
@@ -238,7 +200,7 @@ class Generator:
         # Indexing the vocabulary takes a moment, and many servers never need it.
         from plancha.text.grammar import GrammarCompiler
 
-        return GrammarCompiler(self.tokenizer, self._vocab_size, self.engine.end_tokens)
+        return GrammarCompiler(self.tokenizer, self._vocab_size, self.engine.inputs.end_tokens)
 
 
 def sampling_defaults(config: Settings) -> dict[str, Any]:

@@ -39,11 +39,11 @@ def build_batch(engine: Engine, case: Case, seed: int = 0) -> Batch:
     def tokens(count: int) -> list[int]:
         return [rng.randrange(engine.vocab_size) for _ in range(count)]
 
-    count = min(case.tokens, engine.max_step_tokens, engine.max_model_len)
+    count = min(case.tokens, engine.config.step_tokens, engine.max_model_len)
     old = min(case.context, engine.max_model_len - count) // size
     shared, own = (old, 1) if case.shares_context else (0, old + -(-count // size))
     needed = shared + own * case.sequences
-    if needed > backend.pages or engine.max_step_tokens < size or engine.max_model_len < size:
+    if needed > backend.pages or engine.config.step_tokens < size or engine.max_model_len < size:
         raise PlanchaError(
             f"measuring needs a KV cache of {needed * size} tokens, and steps of {size}"
         )

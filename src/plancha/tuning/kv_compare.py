@@ -11,7 +11,7 @@ from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES
 from plancha.engine.engine import Engine
 from plancha.engine.params import SamplingParams
-from plancha.engine.scheduler import Scheduler
+from plancha.kv.manager import KvCacheManager
 from plancha.kv.pool import PagePool
 from plancha.progress import format_bytes, progress
 from plancha.toolkit.display import print_table, save_figure
@@ -96,7 +96,14 @@ class Comparison:
         pool = PagePool(
             min(pages, engine.backend.pages), engine.backend.page_tokens, prefix_caching=False
         )
-        engine.scheduler = Scheduler(pool, engine.scheduler.max_sequences)
+        engine = Engine(
+            engine.backend,
+            KvCacheManager(pool, engine.cache.windows, engine.cache.config),
+            engine.config,
+            vocab_size=engine.vocab_size,
+            max_model_len=engine.max_model_len,
+            end_tokens=(),
+        )
         params = SamplingParams(n=self.requests, seed=0, max_tokens=test.output, ignore_eos=True)
         result = replay(engine, engine.prepare(test.tokens[: test.prompt], params), rate)
         return {

@@ -14,8 +14,9 @@ from plancha.backends.cpu.backend import CpuBackend
 from plancha.engine.engine import Engine
 from plancha.engine.request import Request
 from plancha.errors import PlanchaError
-from plancha.kv.pool import PagePool, PageTable
-from plancha.kv.retention import Retention, retention_for
+from plancha.kv.manager import KvCacheManager
+from plancha.kv.pool import PagePool
+from plancha.kv.sequence import Sequence as KvSequence
 from plancha.weights.formats import Floats
 
 _DOORS = ("red", "green", "blue", "white", "black", "yellow", "silver", "golden")
@@ -64,7 +65,7 @@ class RecallResult:
 
 def run_recall(engine: Engine, test: RecallTest) -> RecallResult:
     """Run the test with teacher forcing. It overwrites the cache, which must be empty."""
-    backend, retention = cast(CpuBackend, engine.backend), _retention(engine, test.prompt)
+    backend, retention = cast(CpuBackend, engine.backend), engine.cache.retention_for(test.prompt)
     pages, asked = range(-(-len(test.tokens) // backend.page_tokens)), test.prompt + test.output
 
     def batch(start: int, end: int) -> Batch:
@@ -77,8 +78,8 @@ def run_recall(engine: Engine, test: RecallTest) -> RecallResult:
 
     def logits(start: int, end: int) -> Floats:
         rows = []
-        for first in range(start, end, engine.max_step_tokens):
-            samples = backend.run(batch(first, min(end, first + engine.max_step_tokens)))
+        for first in range(start, end, engine.config.step_tokens):
+            samples = backend.run(batch(first, min(end, first + engine.config.step_tokens)))
             rows.append(backend.logits[: len(samples)].copy())
         return np.concatenate(rows)
 
@@ -103,12 +104,18 @@ def differences(expected: Floats, actual: Floats) -> tuple[float, float]:
 
 def pages_held(engine: Engine, prompt: int, output: int) -> tuple[int, int]:
     """The pages that a request holds at its end, and at its peak."""
-    retention, length = _retention(engine, prompt), prompt + output
-    pool, table = PagePool(length, engine.backend.page_tokens), PageTable()
-    pool.extend(table, length)
-    retention.trim(pool, table, length)
-    held = length - pool.available
-    return held, max(held, -(-prompt // pool.page_tokens))
+    length, windows = prompt + output, engine.cache.windows
+    pool = PagePool(length * len(windows), engine.backend.page_tokens, prefix_caching=False)
+    cache, most = KvCacheManager(pool, windows), 0
+    sequence = KvSequence([0] * prompt, retention=engine.cache.retention_for(prompt))
+    cache.lookup(sequence)
+    while sequence.computed < length:
+        sequence.tokens += [0] * (not sequence.remaining)
+        end = min(len(sequence.tokens), sequence.computed + engine.config.step_tokens)
+        cache.allocate(sequence, end)
+        most = max(most, pool.pages - pool.available)
+        cache.commit(sequence, end)
+    return pool.pages - pool.available, most
 
 
 @dataclass
@@ -136,13 +143,9 @@ def replay(engine: Engine, requests: Sequence[Request], rate: float) -> Replay:
         while arrived < len(requests) and started + arrivals[arrived] <= time.monotonic():
             engine.add(requests[arrived])
             arrived += 1
-        events = engine.step()
+        outputs = engine.step()
         result.seconds = time.monotonic() - started
-        result.most_running = max(result.most_running, len({event.request for event in events}))
-        for at in (places[event.request] for event in events):
+        result.most_running = max(result.most_running, len({output.request for output in outputs}))
+        for at in (places[output.request] for output in outputs):
             result.times[at].append(result.seconds - float(arrivals[at]))
     return result
-
-
-def _retention(engine: Engine, prompt: int) -> Retention:
-    return retention_for(engine.cache_config.kv_policy, engine.cache_config.kv_budget, prompt)

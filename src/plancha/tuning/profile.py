@@ -58,25 +58,25 @@ def profile_ops(
 
 
 def profile_python(generator: Generator, streams: int, steps: int = 12) -> PythonProfile:
-    """The time that scheduling and detokenising add to a step in which all streams decode."""
+    """The time that scheduling adds to a step in which all streams decode."""
     engine, backend = generator.engine, cast(CpuBackend, generator.engine.backend)
     params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
-    choices = [
-        generator.prepare([index % engine.vocab_size], params)[0] for index in range(streams)
-    ]
-    generator.add(choices)
+    requests = [engine.prepare([index % engine.vocab_size], params)[0] for index in range(streams)]
     try:
+        for request in requests:
+            engine.add(request)
         for _ in range(streams):  # until the pacer has let them all in
-            if len(generator.step()) >= streams:
+            if len(engine.step()) >= streams:
                 break
         samples = []
         for _ in range(steps):
             started = time.perf_counter()
-            decoded = len(generator.step())
+            decoded = len(engine.step())
             spent = time.perf_counter() - started
             samples.append((spent - backend.last_seconds, spent, decoded))
     finally:
-        generator.abort(choices)
-        engine.scheduler.pool.forget()
+        for request in requests:
+            engine.abort(request)
+        engine.cache.pool.forget()
     python, spent, decoded = sorted(samples)[steps // 2]
     return PythonProfile(decoded, spent, python)

@@ -34,6 +34,7 @@ class ClusterBackend:
         self.pages = pages
         self.layers = layers
         self.stages = stages
+        self.depth = len(stages)
         self._failure: str | None = None
         self._pings, self._next_ping = self._ping(), 0.0
 

@@ -3,14 +3,14 @@
 Weights are summed as integers, whose total is the same in any order, and so in any batch.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling
+from plancha.backends.batch import BIAS, LogitsRequest, Sample, Sampling, unpack_counts
 
 # Sorting takes tens of bytes for each logit, so draws are made this many at a time.
 ROWS_AT_ONCE = 64
@@ -66,18 +66,18 @@ def _adjusted(raw: torch.Tensor, requests: Sequence[LogitsRequest]) -> torch.Ten
     for row, request in enumerate(requests):
         if not (rule := request.sampling):
             continue
-        first = row * raw.shape[1]
+        first, output = row * raw.shape[1], unpack_counts(request.output)
         if rule.logit_bias:
             biased[rule.logit_bias].append(row)
         if rule.only:
             limited[rule.only].append(row)
         if rule.repetition_penalty != 1:
-            seen = {*request.prompt, *request.output}
+            seen = {*np.frombuffer(request.prompt, np.int32).tolist(), *output}
             factors |= {first + token: rule.repetition_penalty for token in seen}
         if rule.frequency_penalty or rule.presence_penalty:
             fines |= {
                 first + token: rule.frequency_penalty * count + rule.presence_penalty
-                for token, count in Counter(request.output).items()
+                for token, count in output.items()
             }
         banned |= {first + token: -torch.inf for token in request.banned}
 

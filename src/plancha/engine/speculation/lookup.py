@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, islice
 
 from plancha.engine.request import Request
-from plancha.engine.speculation.odds import GRADES, Guess
+from plancha.engine.speculation.acceptance import GRADES, DraftToken
 from plancha.engine.speculation.speculator import Offer
 from plancha.weights.settings import Settings
 
 # A text, and a place in it that follows something like the request's ending.
-Place = tuple[str, int]
+Occurrence = tuple[str, int]
 
 _PLACES = 8  # that are kept or sought for one ending
 _KEY_LENGTHS = (6, 2)
@@ -41,13 +41,13 @@ class NgramDrafter(_Texts):
             raise settings.wrong("prompt_lookup_max", "from prompt_lookup_min to 256")
         self._lengths = range(shortest, longest + 1)
 
-    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, Sequence[Guess]]:
+    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, Sequence[DraftToken]]:
         return {
             request: self._guess(self.text(request), offer.most)
             for request, offer in offers.items()
         }
 
-    def _guess(self, text: str, most: int) -> list[Guess]:
+    def _guess(self, text: str, most: int) -> list[DraftToken]:
         end = 0
         for length in self._lengths:
             if (at := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
@@ -77,9 +77,9 @@ class SuffixDrafter(_Texts):
         self._replies: deque[tuple[bytes, str]] = deque()
         self._shared_tokens = 0
         # By cache root too: timing would otherwise tell one tenant what another was told.
-        self._index: dict[tuple[bytes, str], list[Place]] = {}
+        self._index: dict[tuple[bytes, str], list[Occurrence]] = {}
 
-    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, Sequence[Guess]]:
+    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, Sequence[DraftToken]]:
         return {request: self._guess(request, offer.most) for request, offer in offers.items()}
 
     def forget(self, request: Request) -> None:
@@ -102,7 +102,7 @@ class SuffixDrafter(_Texts):
                 if kept := [place for place in places if place[0] is not oldest]:
                     self._index[root, key] = kept
 
-    def _guess(self, request: Request, most: int) -> list[Guess]:
+    def _guess(self, request: Request, most: int) -> list[DraftToken]:
         text = self.text(request)
         for length in _KEY_LENGTHS:
             ending = text[-length:]
@@ -124,7 +124,7 @@ class SuffixDrafter(_Texts):
                 return _graded(following, matched)
         return []
 
-    def _follow(self, places: list[Place], matched: int, most: int) -> tuple[float, int, str]:
+    def _follow(self, places: list[Occurrence], matched: int, most: int) -> tuple[float, int, str]:
         """A draft, after the number of its tokens that the counts expect to be right."""
         count = min(most, int(self._factor * matched))
         rests = [rest for text, end in places if (rest := text[end : end + count])]
@@ -144,19 +144,21 @@ def _keys(text: str) -> Iterator[tuple[str, int]]:
             yield text[end - length : end], end
 
 
-def _occurrences(text: str, ending: str) -> Iterator[Place]:
+def _occurrences(text: str, ending: str) -> Iterator[Occurrence]:
     limit = len(text) - 1
     while (at := text.rfind(ending, 0, limit)) >= 0:
         yield text, at + len(ending)
         limit = at + len(ending) - 1
 
 
-def _match_length(text: str, place: Place, most: int) -> int:
+def _match_length(text: str, place: Occurrence, most: int) -> int:
     other, end = place
     most = min(most, end, len(text))
     return next((back for back in range(most) if text[-1 - back] != other[end - 1 - back]), most)
 
 
-def _graded(following: str, matched: int) -> list[Guess]:
+def _graded(following: str, matched: int) -> list[DraftToken]:
     """Each guess that comes true lengthens the match for the next."""
-    return [Guess(ord(each), min(matched + at, GRADES) - 1) for at, each in enumerate(following)]
+    return [
+        DraftToken(ord(each), min(matched + at, GRADES) - 1) for at, each in enumerate(following)
+    ]

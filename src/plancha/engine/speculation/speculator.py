@@ -1,6 +1,6 @@
 """Deciding which guesses are worth checking.
 
-A guess is checked by drawing that position's token as plain decoding would, and comparing. So
+A guess is checked by sampling that position's token as plain decoding would, and comparing. So
 guesses decide only how many tokens a step yields, and never which.
 """
 
@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from plancha.engine.request import Request
+from plancha.backends.batch import Sample
+from plancha.engine.request import Output, Request
+from plancha.engine.speculation.acceptance import AcceptanceRates, DraftToken
 from plancha.engine.speculation.costs import StepCosts
-from plancha.engine.speculation.odds import Guess, Odds
 
 logger = logging.getLogger(__name__)
 
-# Costs and odds are estimates, so a guess must promise this many times what it costs.
+# Costs and rates are estimates, so a guess must promise this many times what it costs.
 _MARGIN = 1.2
 
 
@@ -24,34 +25,46 @@ class Offer:
     """What the engine would pay for one request's guesses."""
 
     most: int
-    odds: Odds
+    rates: AcceptanceRates
     row_price: float  # the chance of being right at which a guess pays for its row
     second_price: float  # the tokens that plain decoding yields in a second, with the margin
 
 
 class Drafter(Protocol):
-    def propose(self, offers: Mapping[Request, Offer]) -> Mapping[Request, Sequence[Guess]]: ...
+    def propose(
+        self, offers: Mapping[Request, Offer]
+    ) -> Mapping[Request, Sequence[DraftToken]]: ...
 
     def forget(self, request: Request) -> None:
         """The request has ended."""
 
 
 @dataclass
-class Tally:
+class SpeculationStats:
     drafts: int = 0
     drafted: int = 0
     accepted_at: list[int] = field(default_factory=list)  # by position in the draft
 
 
+def verify(request: Request, drafts: Sequence[int], samples: Sequence[Sample]) -> list[Output]:
+    """Take the sample that follows each draft token, for as long as the drafts prove right."""
+    outputs: list[Output] = []
+    for token, sample in zip(drafts, samples, strict=True):
+        if request.finish_reason or request.tokens[-1] != token:
+            break
+        outputs += filter(None, [request.accept(len(request.tokens), sample)])
+    return outputs
+
+
 class Speculator:
     def __init__(self, drafter: Drafter, most: int, costs: StepCosts) -> None:
-        self.tally = Tally(accepted_at=[0] * most)
+        self.stats = SpeculationStats(accepted_at=[0] * most)
         self._drafter = drafter
         self._most = most
         self._costs = costs
-        self._general = Odds()
-        self._odds: dict[Request, Odds] = {}
-        self._guesses: Mapping[Request, Sequence[Guess]] = {}
+        self._general = AcceptanceRates()
+        self._rates: dict[Request, AcceptanceRates] = {}
+        self._guesses: dict[Request, Sequence[DraftToken]] = {}  # of the steps under way
         self._undraftable: set[Request] = set()
         self._plain_seconds: dict[int, float] = {}  # of a step without guesses, by its rows
 
@@ -65,50 +78,49 @@ class Speculator:
         offers = {}
         for request in requests:
             most = min(self._most, request.max_length - len(request.tokens) - 1, spare_rows)
-            if request not in self._odds:
-                self._odds[request] = Odds(self._general)
+            if request not in self._rates:
+                self._rates[request] = AcceptanceRates(self._general)
             price = rate * costs.row(len(request.tokens), count)
             if most > 0 and price < 1 and request not in self._undraftable:
-                offers[request] = Offer(most, self._odds[request], price, rate)
+                offers[request] = Offer(most, self._rates[request], price, rate)
 
-        self._guesses = self._propose(offers)
         drafts = {}
-        for request, guesses in self._guesses.items():
-            offer = offers[request]
-            worthy = sum(chance > offer.row_price for chance in offer.odds.running(guesses))
+        for request, guesses in self._propose(offers).items():
+            offer, self._guesses[request] = offers[request], guesses
+            worthy = sum(chance > offer.row_price for chance in offer.rates.running(guesses))
             if tokens := [guess.token for guess in guesses[: min(worthy, offer.most, spare_rows)]]:
                 drafts[request] = tokens
                 spare_rows -= len(tokens)
         return drafts
 
-    def observe(
-        self, starts: Mapping[Request, int], drafts: Mapping[Request, Sequence[int]], seconds: float
-    ) -> None:
-        """Learn from a step. `starts` has each request's length before it."""
-        for request, guesses in self._guesses.items():
-            # The first guess that was not checked is judged too, so that odds can recover.
-            for guess, token in zip(guesses, request.tokens[starts[request] :], strict=False):
-                self._odds[request].observe(guess.grade, guess.token == token)
-        for request, tokens in drafts.items():
-            self.tally.drafts += 1
-            self.tally.drafted += len(tokens)
-            for at in range(len(request.tokens) - starts[request] - 1):
-                self.tally.accepted_at[at] += 1
-            seconds -= len(tokens) * self._costs.row(starts[request], len(starts))
+    def observe(self, step: Mapping[Request, tuple[int, Sequence[int]]], seconds: float) -> None:
+        """Learn from a step, given each request's length before it and the drafts it checked."""
+        for request, (start, drafts) in step.items():
+            # The first guess that was not checked is judged too, so that rates can recover.
+            guesses = self._guesses.pop(request, ())
+            for guess, token in zip(guesses, request.tokens[start:], strict=False):
+                self._rates[request].observe(guess.grade, guess.token == token)
+            if drafts:
+                self.stats.drafts += 1
+                self.stats.drafted += len(drafts)
+                for at in range(len(request.tokens) - start - 1):
+                    self.stats.accepted_at[at] += 1
+                seconds -= len(drafts) * self._costs.row(start, len(step))
         # A step that was held up would otherwise make guesses look cheap for a while.
         seconds = max(seconds, self._costs.first_row)
-        usual = self._plain_seconds.get(len(starts), seconds)
-        self._plain_seconds[len(starts)] = 0.8 * usual + 0.2 * min(seconds, 1.5 * usual)
+        usual = self._plain_seconds.get(len(step), seconds)
+        self._plain_seconds[len(step)] = 0.8 * usual + 0.2 * min(seconds, 1.5 * usual)
 
     def forget(self, request: Request) -> None:
         self._undraftable.discard(request)
+        self._guesses.pop(request, None)
         try:
-            if self._odds.pop(request, None):
+            if self._rates.pop(request, None):
                 self._drafter.forget(request)
         except Exception:
             logger.exception("The drafter failed on a request that has ended")
 
-    def _propose(self, offers: Mapping[Request, Offer]) -> Mapping[Request, Sequence[Guess]]:
+    def _propose(self, offers: Mapping[Request, Offer]) -> Mapping[Request, Sequence[DraftToken]]:
         """A request on which the drafter fails goes on without guesses, to the same answer."""
         try:
             return self._drafter.propose(offers)
@@ -117,7 +129,7 @@ class Speculator:
                 logger.exception("The drafter failed, so a request goes on without it")
                 self._undraftable |= offers.keys()
                 return {}
-        guesses: dict[Request, Sequence[Guess]] = {}
+        guesses: dict[Request, Sequence[DraftToken]] = {}
         for request, offer in offers.items():
             guesses |= self._propose({request: offer})
         return guesses

@@ -74,7 +74,7 @@ class EmbeddingReply(Reply):
         mean = pooler["pooling_type"] == "MEAN" if "pooling_type" in pooler else None
         choices = [
             generator.prepare_pooling(
-                each.tokens, adapter, body.cache_salt, body.priority, mean=mean
+                each.tokens, mean, adapter=adapter, salt=body.cache_salt, priority=body.priority
             )
             for each in encode_all(service, body, prompts, output=0, side="right")
         ]

@@ -5,6 +5,7 @@ from itertools import chain, tee
 from typing import Any
 
 from plancha.address import Address
+from plancha.engine.inputs import RequestSpec
 from plancha.engine.params import SamplingParams, logprob_count
 from plancha.errors import RequestError, brief
 from plancha.server.beam_search import CANDIDATES_PER_BEAM
@@ -58,9 +59,8 @@ def prepare_all(
     output = 1 if params.max_tokens is None else params.max_tokens
     # Each is encoded as it is asked for, so that a bad one is refused before the rest are read.
     encoded, kept = tee(encode_all(service, body, prompts, output=output, copies=params.n))
-    groups = service.generator.prepare_all(
-        (each.tokens for each in encoded), params, adapter, body.cache_salt, form, body.priority
-    )
+    spec = RequestSpec(params, adapter, body.cache_salt, body.priority)
+    groups = service.generator.prepare_all((each.tokens for each in encoded), spec, form)
     for choice in chain.from_iterable(groups):
         choice.request.is_handed_on = bool(transfer.do_remote_decode)
         if transfer.remote_host and transfer.remote_port:
@@ -111,7 +111,7 @@ def chat_prompt(service: Service, body: ChatBody) -> tuple[ChatTemplate, str]:
     template, text = render(service, body)
     if tokens := body.kv_transfer_params.prompt_token_ids:
         engine = service.generator.engine
-        fitting = engine.checked_ids(tokens[-engine.max_model_len :], "kv_transfer_params")
+        fitting = engine.inputs.checked_ids(tokens[-engine.max_model_len :], "kv_transfer_params")
         text = service.generator.tokenizer.decode(fitting)
     return template, text
 
@@ -121,7 +121,7 @@ def prepare_chat(
 ) -> list[Choice]:
     """A chat's choices. `offered` are the callable tools, if not those that the template lists."""
     engine = service.generator.engine
-    logprob_count("top_logprobs", body.top_logprobs, engine.vocab_size, engine.max_logprobs)
+    logprob_count("top_logprobs", body.top_logprobs, engine.vocab_size, engine.inputs.max_logprobs)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     overrides = {"logprobs": body.top_logprobs if body.logprobs else None}
@@ -177,10 +177,10 @@ def _check_beams(
     clashes += ["repetition_penalty"] * (body.repetition_penalty not in (None, 1))
     if form and (form.constrains_calls or form.thinking_budget is not None):
         clashes.append("strict or required tools, or a thinking budget")
-    most = service.generator.engine.max_logprobs // CANDIDATES_PER_BEAM
+    most = service.generator.engine.inputs.max_logprobs // CANDIDATES_PER_BEAM
     if params.n > most or params.max_tokens == 0:
         clashes.append(f"n above {most}, which is half of --max-logprobs, or max_tokens of 0")
-    if (policy := service.generator.engine.cache_config.kv_policy) != "full":
+    if (policy := service.generator.engine.cache.config.kv_policy) != "full":
         clashes.append(f"--kv-policy {policy}")
     if clashes:
         raise RequestError(f"beam search cannot be used with {clashes[0]}", "use_beam_search")

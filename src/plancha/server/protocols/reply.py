@@ -51,17 +51,17 @@ class Reply(ABC):
 
     def handshake(self) -> Json | None:
         """`kv_transfer_params` for a decode server: just an address, as tokens find the pages."""
-        tier = self.service.generator.engine.tier
-        if not (self.choices[0].request.is_handed_on and tier and tier.address):
+        tiers = self.service.generator.engine.cache.tiers
+        if not (self.choices[0].request.is_handed_on and tiers and tiers.address):
             return None
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
-            "remote_engine_id": str(tier.address),
+            "remote_engine_id": str(tiers.address),
             "remote_request_id": self.id,
             "remote_block_ids": [],
-            "remote_host": tier.address.host,
-            "remote_port": tier.address.port,
+            "remote_host": tiers.address.host,
+            "remote_port": tiers.address.port,
             "tp_size": 1,
         }
 

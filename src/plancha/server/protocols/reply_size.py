@@ -69,7 +69,7 @@ def _per_token(params: SamplingParams) -> int:
 def _limit(service: Service) -> int:
     """The most logprobs in one reply. It grows with --max-logprobs."""
     usual = SchedulerConfig.max_logprobs
-    return MAX_REPLY_LOGPROBS * max(usual, service.generator.engine.max_logprobs) // usual
+    return MAX_REPLY_LOGPROBS * max(usual, service.generator.engine.inputs.max_logprobs) // usual
 
 
 def _too_many(room: int) -> RequestError:

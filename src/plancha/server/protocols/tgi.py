@@ -164,7 +164,7 @@ def info(service: Service) -> Json:
         "max_concurrent_requests": service.options.max_num_queued_reqs,
         "max_best_of": 1,
         "max_stop_sequences": MAX_STOP_STRINGS,
-        "max_top_n_tokens": service.generator.engine.max_logprobs,
+        "max_top_n_tokens": service.generator.engine.inputs.max_logprobs,
         "max_input_tokens": min(context - 1, service.options.max_input_tokens or context),
         "max_total_tokens": context,
         "router": "plancha",

@@ -44,7 +44,9 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
     generator = service.generator
     service.model_name(body.model)
     return {
-        "prompt": generator.tokenizer.decode(generator.engine.checked_ids(body.tokens, "tokens"))
+        "prompt": generator.tokenizer.decode(
+            generator.engine.inputs.checked_ids(body.tokens, "tokens")
+        )
     }
 
 

@@ -53,7 +53,7 @@ class StepModel:
             for batch in batches
         ]
         tokens = [sum(end - start for start, end, _ in each) for each in spans]
-        most = engine.max_step_tokens
+        most = engine.config.step_tokens
         return cls(
             _interpolate(tokens, layers, most),
             [0.0, *_interpolate([len(each.logits_requests) for each in batches], head, most)[1:]],

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.pacer import Pacer
-from plancha.engine.scheduler import Scheduler, Sequence
+from plancha.engine.scheduler import Scheduler
+from plancha.kv.manager import KvCacheManager
 from plancha.kv.pool import PagePool
+from plancha.kv.sequence import Sequence
 from plancha.tuning.planning.costs import StepModel
 
 
@@ -47,7 +49,7 @@ def simulate(
 ) -> Run:
     """Run the jobs on one replica. A prompt prefilled elsewhere costs only its last token."""
     scheduler: Scheduler[Sequence] = Scheduler(
-        PagePool(replica.pages, PAGE_TOKENS), replica.max_sequences
+        KvCacheManager(PagePool(replica.pages, PAGE_TOKENS)), replica.max_sequences
     )
     pacer = Pacer(most := len(replica.steps.layers) - 1)
     for _ in range(8):  # as in a server that has been up for a while
@@ -62,19 +64,19 @@ def simulate(
             )
             places[sequence], arrived = arrived, arrived + 1
 
-        decoding = sum(len(each.tokens) == each.computed + 1 for each in scheduler.running)
+        decoding = sum(each.remaining == 1 for each in scheduler.running)
         plan = scheduler.schedule(1 << 30 if is_prefilled else pacer.budget(decoding))
         spans = [
-            (end - 1 if is_prefilled else each.computed, end, each.table.pages)
+            (end - 1 if is_prefilled else each.computed, end, each.tables[0].pages)
             for each, end in plan.ends.items()
         ]
-        drawing = [each for each, end in plan.ends.items() if end == len(each.tokens)]
-        seconds = replica.steps.seconds(spans, len(drawing))
+        sampled = [each for each, end in plan.ends.items() if end == len(each.tokens)]
+        seconds = replica.steps.seconds(spans, len(sampled))
         pacer.observe(sum(end - start for start, end, _ in spans), seconds)
         run.seconds += seconds
-        scheduler.complete(plan)
+        scheduler.commit(plan)
 
-        for sequence in drawing:
+        for sequence in sampled:
             job, elapsed = jobs[at := places[sequence]], run.seconds - arrivals[at]
             sequence.tokens.append(at)
             if (generated := len(sequence.tokens) - len(job.prompt)) == 1:
@@ -90,11 +92,13 @@ def simulate(
 def cached_share(jobs: Many[Job], pages: int | None = None) -> float:
     """The prefix cache's hit rate for jobs that come one at a time, by default with no eviction."""
     total = sum(len(job.prompt) for job in jobs)
-    scheduler: Scheduler[Sequence] = Scheduler(PagePool(pages or total, PAGE_TOKENS), 1)
+    scheduler: Scheduler[Sequence] = Scheduler(
+        KvCacheManager(PagePool(pages or total, PAGE_TOKENS)), 1
+    )
     cached = 0
     for job in jobs:
         scheduler.add(sequence := Sequence(job.prompt, root=job.cache))
-        scheduler.complete(scheduler.schedule(total))
+        scheduler.commit(scheduler.schedule(total))
         scheduler.remove(sequence)
         cached += sequence.cached or 0
     return cached / total

@@ -123,7 +123,7 @@ def _tokens(body: Json, generator: Generator) -> list[int]:
         )
     if isinstance(body["prompt"], str):
         return generator.encode(body["prompt"], add_special_tokens=True)
-    return generator.engine.checked_ids(body["prompt"], "prompt")
+    return generator.engine.inputs.checked_ids(body["prompt"], "prompt")
 
 
 def _check_fit(place: str, length: int, context: int) -> None:

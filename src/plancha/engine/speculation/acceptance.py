@@ -1,4 +1,4 @@
-"""Learning how often guesses come true."""
+"""Learning how often draft tokens are accepted."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 GRADES = 12
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     grade: int  # the drafter's own confidence, below GRADES, on any scale that it keeps to
 
 
-class Odds:
-    """The recent hit rate of each grade. A request's own starts from that of all requests."""
+class AcceptanceRates:
+    """The recent acceptance rate of each grade. A request's starts from that of all."""
 
-    def __init__(self, general: "Odds | None" = None) -> None:
+    def __init__(self, general: "AcceptanceRates | None" = None) -> None:
         self._general = general
         self._memory = 0.9 if general else 0.99
         self._hits = [0.0] * GRADES
@@ -24,7 +24,7 @@ class Odds:
         prior = self._general.chance(grade) if self._general else (grade + 1) / (GRADES + 1)
         return (self._hits[grade] + 3 * prior) / (self._tries[grade] + 3)
 
-    def running(self, guesses: Iterable[Guess]) -> Iterator[float]:
+    def running(self, guesses: Iterable[DraftToken]) -> Iterator[float]:
         """For each guess, the chance that it and all before it are right."""
         product = 1.0
         for guess in guesses:

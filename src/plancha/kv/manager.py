@@ -1,0 +1,250 @@
+"""The cache manager: all that the scheduler knows of the KV cache.
+
+Layers with the same window form a group, and a sequence has a page table for each group.
+All groups draw on one pool. A sliding group frees the pages that its window has passed.
+"""
+
+import hashlib
+from collections import abc
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from plancha.kv.config import CacheConfig
+from plancha.kv.page_table import NO_PAGE, PageHash, PageTable
+from plancha.kv.pool import PagePool
+from plancha.kv.prefix_index import Listing
+from plancha.kv.retention import Retention, retention_for
+from plancha.kv.sequence import Sequence
+from plancha.kv.tiers import Load, Tiers
+
+if TYPE_CHECKING:
+    from plancha.kv.events import KvEvents
+
+Windows = abc.Sequence[int | None]  # of each layer group, with those of full attention first
+
+
+@dataclass
+class Match:
+    """The longest cached prefix. It holds until the pool next changes."""
+
+    length: int
+    shared: list[list[int]]  # each group's whole pages
+    partial: list[int]  # each group's page whose start is to be copied, unless there are none
+
+
+def pages_needed(windows: Windows, context: int, step_tokens: int, page_tokens: int) -> int:
+    """The most that one sequence holds."""
+    whole = -(-context // page_tokens)
+    return sum(
+        min(whole, -(-(window + step_tokens) // page_tokens) + 1) if window else whole
+        for window in windows
+    )
+
+
+class KvCacheManager:
+    """Its methods belong to the engine's thread, unless they say otherwise."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        windows: Windows = (None,),
+        config: CacheConfig | None = None,
+        tiers: Tiers | None = None,
+        events: "KvEvents | None" = None,
+    ) -> None:
+        self.pool = pool
+        self.windows = windows
+        self.config = config or CacheConfig()
+        self.tiers = tiers
+        self.events = pool.watcher = events
+        self.restored = 0  # tokens that came from the tiers
+        self._size = pool.page_tokens
+
+    def flush_events(self) -> None:
+        if self.events:
+            self.events.flush()
+
+    def retention_for(self, prompt_length: int) -> Retention:
+        return retention_for(self.config.kv_policy, self.config.kv_budget, prompt_length)
+
+    def new_tables(self, tokens: list[int], root: PageHash, count: int) -> list[list[PageTable]]:
+        """Tables for sequences that have one prompt, which is hashed once. For any thread."""
+        tables = []
+        for group, window in enumerate(self.windows):
+            own = hashlib.sha256(b"group %d of " % group + root).digest() if group else root
+            tables.append(PageTable(self._size, own, window))
+            if self.pool.prefix_caching:
+                tables[-1].hash_pages(tokens, len(tokens) // self._size)
+        return [
+            [replace(table, hashes=table.hashes.copy(), pages=[]) for table in tables]
+            for _ in range(count)
+        ]
+
+    def shareable(self, sequence: Sequence) -> int:
+        """Up to which position its pages are the same as any other sequence's would be."""
+        return sequence.retention.exact(self._size) if self.pool.prefix_caching else 0
+
+    def reusable(self, sequence: Sequence) -> int:
+        """How many of its tokens the cache may supply."""
+        return min(sequence.first_wanted, self.shareable(sequence))
+
+    def lookup(self, sequence: Sequence) -> Match:
+        """A full group must have every page of the prefix, and a sliding one its last window."""
+        if not sequence.tables:
+            [sequence.tables] = self.new_tables(sequence.tokens, sequence.root, 1)
+        tables, size, limit = sequence.tables, self._size, self.reusable(sequence)
+        cached, whole = self.pool.index.pages, limit // size
+        for table in tables:
+            table.hash_pages(sequence.tokens, whole)
+            if not table.window:
+                whole = next((at for at in range(whole) if table.hashes[at] not in cached), whole)
+        sliding, at = [table for table in tables if table.window], whole - 1
+        while seeing := [table for table in sliding if table.first_visible(whole * size) <= at]:
+            if any(table.hashes[at] not in cached for table in seeing):
+                whole = at
+            at -= 1
+
+        start, shared = whole * size, []
+        for table in tables:
+            first = table.first_visible(start)
+            shared.append([NO_PAGE] * first + [cached[each] for each in table.hashes[first:whole]])
+        following = tuple(sequence.tokens[start : min(start + size, limit)])
+        found = [self.pool.index.best_match(table.parent(whole), following) for table in tables]
+        rest = min(length for length, _ in found)
+        return Match(start + rest, shared, [page for _, page in found] if rest else [])
+
+    def pages_to_start(self, sequence: Sequence, match: Match, end: int) -> int:
+        """How many available pages it would take, to compute from a match up to `end`."""
+        counts = (self._count(sequence, table, match.length, end) for table in sequence.tables)
+        return sum(counts) - sum(map(len, match.shared)) + self._revived(match)
+
+    def own_pages(self, sequence: Sequence) -> int:
+        """How many would become available by releasing it."""
+        references = self.pool.references
+        return sum(references[page] == 1 for table in sequence.tables for page in table.pages)
+
+    def claim(self, sequence: Sequence, match: Match) -> list[tuple[int, int]]:
+        """Start from a match that fits. Returns copies to make before any page is written."""
+        pool, copies = self.pool, []
+        for page in self._hold(match):
+            pool.eviction.hit(page)
+        for table, shared in zip(sequence.tables, match.shared, strict=True):
+            table.pages, table.saved = shared, 0
+            table.reused = table.published = len(shared)
+        # Each is held until its turn, so that no earlier group's copy lands on it.
+        for source in match.partial:
+            pool.hold(source)
+        for table, source in zip(sequence.tables, match.partial, strict=False):
+            pool.drop(source, match.length)
+            table.pages.append(pool.allocate())
+            copies.append((source, table.pages[-1]))
+        sequence.computed = match.length
+        return copies
+
+    def allocate(self, sequence: Sequence, end: int) -> bool:
+        """Make room to compute up to `end`. Returns False, having changed nothing, if it cannot."""
+        lacking = [
+            table
+            for table in sequence.tables
+            for _ in range(len(table.pages), self._count(sequence, table, sequence.computed, end))
+        ]
+        if lacking and len(lacking) > self.pool.available:
+            return False
+        for table in lacking:
+            table.pages.append(self.pool.allocate())
+        return True
+
+    def commit(self, sequence: Sequence, end: int) -> None:
+        """Note that it is computed up to `end`, and free what no later token will read."""
+        gained, sequence.computed = end - sequence.computed, end
+        # A page that grows by one token a step is published only when it fills or is released.
+        if gained > 1 or end % self._size == 0:
+            self._publish(sequence)
+        if self.tiers:
+            self.tiers.save(sequence)
+        for table in sequence.tables:
+            if table.window:
+                self._free(table, range(table.first_visible(end)), 0)
+            if unused := sequence.retention.unused(end, self._size, len(table.pages)):
+                self._free(table, unused, end)
+
+    def release(self, sequence: Sequence, *, is_paused: bool = False) -> None:
+        """Give up its pages, which stay cached. Those of one that is paused go to the tiers."""
+        self._publish(sequence)
+        if self.tiers and is_paused:
+            self.tiers.save_paused(sequence)
+        is_promised = sequence.is_handed_on and self.tiers and self.tiers.address
+        # Last page first, so that a prefix outlives its continuations.
+        for at in reversed(range(max(len(table.pages) for table in sequence.tables))):
+            for table in sequence.tables:
+                if at < len(table.pages) and (page := table.pages.pop()) != NO_PAGE:
+                    if is_promised:
+                        self.pool.eviction.promise(page)
+                    self.pool.drop(page, len(sequence.tokens))
+        sequence.computed, sequence.loadable = 0, None
+
+    def plan_load(self, sequence: Sequence, match: Match) -> Load | None:
+        """A search of the tiers for what follows a match, if that is worth it and there is room."""
+        if not self.tiers or (sequence.loadable is not None and match.length >= sequence.loadable):
+            return None
+        load = self.tiers.plan_load(sequence, match.length, self.reusable(sequence))
+        fits = load and sum(load.page_counts()) + self._revived(match) <= self.pool.available
+        return load if fits else None
+
+    def start_load(self, load: Load, match: Match, token_seconds: float) -> None:
+        """A peer is given up if it is slower than computing, at `token_seconds` a token."""
+        load.prefix = self._hold(match)
+        load.targets = [[self.pool.allocate() for _ in range(n)] for n in load.page_counts()]
+        load.start(token_seconds)
+
+    def end_load(self, load: Load) -> None:
+        """Put what has arrived in the cache, where the next `lookup` finds it."""
+        pool, sequence = self.pool, load.sequence
+        is_complete, ends = load.future.done(), load.stop()
+        held = load.prefix
+        for table, targets in zip(sequence.tables, load.targets, strict=True):
+            for page in targets:
+                is_loaded = page in ends
+                held.append(self._list(sequence, table, page, ends[page]) if is_loaded else page)
+        for page in reversed(held):
+            pool.eviction.hit(page)
+            pool.drop(page, len(sequence.tokens))
+        length = self.lookup(sequence).length
+        self.restored += max(0, length - load.cached)
+        sequence.loadable = length if is_complete else load.limit
+
+    def _count(self, sequence: Sequence, table: PageTable, computed: int, end: int) -> int:
+        """A table's length for a step. A prompt takes what it can at once, to be sure of it."""
+        slots = sequence.retention.slots(computed, end, len(sequence.tokens))
+        return -(-(min(slots, max(end, table.window)) if table.window else slots) // self._size)
+
+    def _revived(self, match: Match) -> int:
+        return sum(self.pool.eviction.is_idle(page) for pages in match.shared for page in pages)
+
+    def _hold(self, match: Match) -> list[int]:
+        pages = [page for pages in match.shared for page in pages if page != NO_PAGE]
+        for page in pages:
+            self.pool.hold(page)
+        return pages
+
+    def _publish(self, sequence: Sequence) -> None:
+        size, end = self._size, min(sequence.computed, self.shareable(sequence))
+        for table in sequence.tables:
+            table.hash_pages(sequence.tokens, end // size)
+            for at in range(table.published, -(-end // size)):
+                if (page := table.pages[at]) != NO_PAGE:
+                    table.pages[at] = self._list(sequence, table, page, min(end, (at + 1) * size))
+            table.published = end // size
+
+    def _list(self, sequence: Sequence, table: PageTable, page: int, end: int) -> int:
+        at = (end - 1) // self._size
+        tokens = tuple(sequence.tokens[at * self._size : end])
+        listing = Listing(table.hash_until(sequence.tokens, end), table.parent(at), tokens)
+        return self.pool.publish(page, listing, table.root)
+
+    def _free(self, table: PageTable, indices: range, length: int) -> None:
+        for at in reversed(indices):
+            if table.pages[at] == NO_PAGE:  # and so are all before it
+                break
+            self.pool.drop(table.pages[at], length)
+            table.pages[at] = NO_PAGE

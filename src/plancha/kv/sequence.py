@@ -1,0 +1,37 @@
+"""A sequence, as the scheduler and the cache manager see it."""
+
+from dataclasses import dataclass, field
+
+from plancha.address import Address
+from plancha.kv.page_table import ROOT, PageHash, PageTable
+from plancha.kv.retention import EVERYTHING, Retention
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    computed: int = 0  # how many of them have their keys and values in its pages
+    tables: list[PageTable] = field(default_factory=list)  # one for each layer group
+    root: PageHash = ROOT  # only sequences with the same root share pages
+    retention: Retention = EVERYTHING
+    cached: int | None = None  # tokens that the cache supplied when it was first admitted
+
+    priority: int = 0
+    arrived: float = 0.0
+    order: int = 0  # of its arrival, which settles ties
+    preemptions: int = 0
+    is_deferred: bool = False  # whether it must sit out, as its next token's mask is not ready
+
+    source: Address | None = None  # the peer that is said to have its prompt's pages
+    is_handed_on: bool = False  # whether a peer will come for them
+    loadable: int | None = None  # the most tokens that the tiers can supply, once searched
+    paused_at: int = 0  # where the part of a page that was saved at its preemption ends
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are needed, which the cache therefore cannot supply."""
+        return len(self.tokens) - 1
