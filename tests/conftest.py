@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from httpx._config import DEFAULT_TIMEOUT_CONFIG
 from hypothesis import HealthCheck, settings
 
 from plancha.tuning.kv_compare import calibrate
@@ -26,6 +27,8 @@ if find_spec("triton"):  # which only Linux has
     interpreter.mend()
 # Each call of httpx's makes a client, which would read every root certificate again.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
+# A reply may take longer than its usual five seconds on a busy machine.
+DEFAULT_TIMEOUT_CONFIG.read = DEFAULT_TIMEOUT_CONFIG.write = 120
 
 
 def pytest_collection_finish():

@@ -231,7 +231,7 @@ def test_nothing_needs_a_type_that_metal_lacks():
         return backend
 
     seen, subject = set(), torch_subject(torch.float16)
-    for name in ("draw", "experts normalised", "rope whole", "attend_over_codes fp8"):
+    for name in ("sampling", "experts normalised", "rope whole", "attend_over_codes fp8"):
         (CASES | SERVING_CASES)[name](type(subject)(opened, subject.error, subject.error))
     usual = {torch.float32, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
     assert seen == usual

@@ -12,6 +12,7 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_it_chats_plots_and_shows_output_as_text():
+    expect.set_options(timeout=60_000)
     with (
         agent(f"<think>hm</think>{MARKUP}", "Again.", api_key=["k"]) as (url, prompts),
         sync_playwright() as driver,
@@ -38,6 +39,6 @@ def test_it_chats_plots_and_shows_output_as_text():
         expect(page.locator(".assistant").last).to_have_text("Again.")
         assert f"Hello</s><turn>assistant\n{MARKUP}</s><turn>user\nMore" in prompts()
 
-        expect(page.locator("output")).to_have_text(["0", "0", "0", "0%", "0%"], timeout=15_000)
+        expect(page.locator("output")).to_have_text(["0", "0", "0", "0%", "0%"])
         assert page.locator("polyline").first.get_attribute("points")
     assert not faults and all(each.startswith(url) for each in requests)

@@ -65,7 +65,7 @@ async def answer(client, job):
 
 
 async def soak(url, process, spare_adapter):
-    jobs, counts, probes, memory = list(map(make_job, range(24))), Counter(), [], []
+    jobs, counts, probes, memory = list(map(make_job, range(32))), Counter(), [], []
     # A connection that the server has closed for idling would otherwise be reused now and then.
     limits = httpx.Limits(max_connections=None, keepalive_expiry=1)
 
@@ -124,7 +124,7 @@ def test_soak(small_model, tmp_path):
         "--served-model-name",
         "base",
         "--kv-cache-memory-bytes",
-        "64M",
+        "32M",
         "--max-model-len",
         1024,
         "--disable-log-stats",
