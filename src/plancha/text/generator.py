@@ -147,9 +147,10 @@ class Generator:
                     delta.raise_if_failed()
                     yield delta
         finally:
+            unfinished = outputs.abort(choices)
             outputs.thread.stop()
-            for request in outputs.unfinished:
-                self.engine.abort(request)
+            for choice in unfinished:  # again, in case the thread had died
+                self.engine.abort(choice.request)
 
     def _bad_phrases(self, words: Sequence[str]) -> BadPhrases:
         if (size := len("".join(words).encode(errors="replace"))) > MAX_BAD_WORD_BYTES:
