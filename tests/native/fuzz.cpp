@@ -207,7 +207,7 @@ std::vector<Floats> run_mixed(Network& network, const Cache& cache, const Shape&
   return results;
 }
 
-void damage(Batch& batch, const Shape& shape, Random& random) {
+void damage(Batch& batch, const Shape& shape, Random& random, Lists& lists) {
   const int row = random.between(0, int(batch.tokens.size()) - 1);
   Token& token = batch.tokens[row];
   std::vector<int>& pages = batch.page_tables[token.sequence];
@@ -217,7 +217,7 @@ void damage(Batch& batch, const Shape& shape, Random& random) {
       [&] { pages[random.between(0, int(pages.size()) - 1)] = random.edge(shape.pages); },
       [&] { pages.resize(random.between(0, int(pages.size()))); },
       [&] { batch.page_copies.emplace_back(random.edge(shape.pages), pages[0]); },
-      [&] { batch.logits_requests[row] = random_request(random, shape.vocabulary + 1); },
+      [&] { batch.logits_requests[row] = random_request(random, shape.vocabulary + 1, lists); },
       [&] { batch.logits_requests[row].row = random.edge(int(batch.tokens.size())); },
       [&] { batch.logits_requests.resize(random.between(0, 2 * row), batch.logits_requests[0]); },
       [&] { retention.prompt = random.edge(token.position); },
@@ -270,7 +270,8 @@ void fuzz_network(const Kernels& kernels, Random& random) {
     network.scramble_pages(random);
     for (int round = 0; round < 12; ++round) {
       Batch batch = last;
-      damage(batch, shape, random);
+      Lists lists;
+      damage(batch, shape, random, lists);
       try {
         network.run(batch);
       } catch (const std::invalid_argument&) {

@@ -82,12 +82,13 @@ class Served:
         return int(token.removeprefix("token_id:"))
 
 
-def test_the_torch_back_ends_server_matches_transformers(small_model):
-    flags = "--backend", "torch", "--device", "cpu", "--dtype", "float32"
+@pytest.mark.parametrize("longest", [1000, pytest.param(8192, marks=pytest.mark.large)])
+def test_the_torch_back_ends_server_matches_transformers(small_model, longest):
+    flags = "--backend", "torch", "--device", "cpu", "--dtype", "float32", "--threads", 1
     with launched(SMALL, *flags) as (url, _, log):
         assert "plain PyTorch in float32 on cpu" in log and "not yet run on hardware" in log
-        # One of the two longest prompts is enough here.
-        prompts, theirs = varied_prompts(small_model)[:-1], their_model(small_model)
+        prompts = [each for each in varied_prompts(small_model) if len(each) <= longest]
+        theirs = their_model(small_model)
         gap, differing = assert_matches_transformers(Served(url), theirs, prompts, 32)
     print(f"torch: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ")
 
