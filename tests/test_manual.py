@@ -162,6 +162,14 @@ def test_the_readme_lists_every_page():
     assert {*listed, "README.md"} == PAGES.keys()
 
 
+def test_source_files():
+    pages = "".join(PAGES[name] for name in ("architecture.md", "determinism.md", "developing.md"))
+    paths = set(re.findall(r"`(\w+/[\w/]+\.(?:py|h|cpp))`", pages))
+    homes = [ROOT / home for home in ("", "src/plancha", "csrc", "tests")]
+    assert len(paths) > 30
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []
+
+
 def test_error_messages():
     trees = [ast.parse(path.read_text()) for path in ROOT.glob("src/plancha/**/*.py")]
     constants = (node for tree in trees for node in ast.walk(tree) if type(node) is ast.Constant)
