@@ -21,7 +21,7 @@ MANUAL = "\n".join(PAGES.values()).replace("\\\n", " ")
 # Those of the other programs that the manual runs.
 OTHERS_FLAGS = """
     --build-arg --cb-failure-threshold --cb-timeout-duration-secs --decode --fp8-as-q8
-    --from-file --fuse-gate-up-exps --fuse-qkv --gpus --health-check-interval-secs
+    --forbid-skips --from-file --fuse-gate-up-exps --fuse-qkv --gpus --health-check-interval-secs
     --health-failure-threshold --init --mistral-format --now --policy --prefill
     --retry-max-retries --reuse-values --tests --tiny --vllm-pd-disaggregation --worker-urls
 """
