@@ -57,6 +57,10 @@ def _floats(handle):
 
 
 def mend():
+    # Outside debug mode it would work out whether each sum overflows, and then ignore the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     interpreter.InterpreterBuilder.cast_impl = cast
     interpreter.InterpreterBuilder.create_fmul = multiply
     interpreter.InterpreterBuilder.create_dot = dot

@@ -55,6 +55,8 @@ class Borrowed:
     def __init__(self, model, format_name=None):
         self.config = Settings("config", model.config.to_dict())
         self._weights = model.state_dict()
+        if model.config.tie_word_embeddings:  # as when it is saved
+            del self._weights["lm_head.weight"]
         self._format_name = format_name
 
     def build(self):
