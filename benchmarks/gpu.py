@@ -30,12 +30,13 @@ import torch
 import transformers
 
 from plancha import SamplingParams, machine
+from plancha.backends.choice import release_memory
 from plancha.backends.loading import Neighbours
 from plancha.backends.torch import fitting
 from plancha.backends.torch.device import choose_device, usable_devices
 from plancha.config import Config
 from plancha.files import write_atomically
-from plancha.runtime import release_memory, workload_of
+from plancha.runtime import workload_of
 from plancha.weights.settings import Settings
 from tests.support import engine_checks
 from tests.support.architectures import ARCHITECTURES, write_architecture

@@ -301,7 +301,7 @@ NB_MODULE(_native, module) {
       .value("ACTIVATE", Finish::kActivate)
       .value("GATE", Finish::kGate);
 
-  nb::class_<ThreadPool>(module, "Threads")
+  nb::class_<ThreadPool>(module, "Threads", nb::is_weak_referenceable())
       .def("__init__",
            [](ThreadPool* self, int count) {
              require(count > 0, "there must be a thread");

@@ -6,17 +6,19 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
-from plancha import runtime
+from plancha import machine, runtime
+from plancha.backends.choice import release_memory
 from plancha.config import Config
 from plancha.engine.adapters import Adapter, LoRARequest
 from plancha.engine.inputs import RequestSpec
 from plancha.engine.params import SamplingParams
 from plancha.engine.pooling import PoolingRequest
-from plancha.errors import RequestError, brief
+from plancha.errors import PlanchaError, RequestError, brief
 from plancha.progress import progress
 from plancha.text.choice import Choice, Delta
+from plancha.text.generator import Generator
 from plancha.text.messages import Message
 from plancha.text.outputs import (
     CompletionOutput,
@@ -44,20 +46,62 @@ _IDLE_OPTIONS = {
 }
 
 
+class _Lease:
+    """An LLM's model in the shared runtime. It outlives an LLM that is dropped, to unload it."""
+
+    def __init__(self, source: str, config: Config) -> None:
+        self._runtime = runtime.SHARED
+        self.generator: Generator | None = self._runtime.load(source, config)
+
+    def end(self) -> None:
+        if self.generator:
+            self._runtime.unload(self.generator)
+        self.generator = None
+        machine.trim_heap()
+
+    def end_when_dropped(self) -> None:
+        # The collector can run on one of the model's own threads, which could not wait for itself.
+        if threading.current_thread() is threading.main_thread():
+            self.end()
+        else:
+            threading.Thread(target=self.end, name="unloading").start()
+
+
 class LLM:
     """A model loaded from a Hub id, a folder or a GGUF file.
 
     The options are those of `plancha serve`, in snake case. Calls from several threads take turns.
+    All that are open in a process share its compute threads and its memory.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         for name in options.keys() & _IDLE_OPTIONS:
             logger.warning("%s has no effect in Plancha", name)
             del options[name]
-        self._generator = runtime.SHARED.load(os.fspath(model), Config.of(**options))
-        weakref.finalize(self, runtime.SHARED.unload, self._generator).atexit = False
+        self._lease = _Lease(os.fspath(model), Config.of(**options))
+        self._on_drop = weakref.finalize(self, self._lease.end_when_dropped)
+        self._on_drop.atexit = False
         self._request_ids = itertools.count()
         self._turn = threading.Lock()
+
+    def close(self) -> None:
+        """Give back the model's threads, processes and memory, once any running call has ended."""
+        with self._turn:
+            if self._on_drop.detach():
+                self._lease.end()
+                release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _generator(self) -> Generator:
+        if (generator := self._lease.generator) is None:
+            raise PlanchaError("this LLM has been closed; make a new one")
+        return generator
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What `sampling_params=None` stands for: the model's own settings."""

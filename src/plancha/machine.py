@@ -33,6 +33,12 @@ def dismiss_workers() -> None:
         pause(_OMP_PAUSE_SOFT)
 
 
+def trim_heap() -> None:
+    """Hand the system what glibc's allocator has kept of freed memory."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be taken without swapping or meeting the container's limit."""
     free = _counters(root / "proc/meminfo").get("MemAvailable:")

@@ -1,30 +1,25 @@
 """The one place that joins the parts: source, checkpoint, model, back end and engine."""
 
-import gc
 import logging
-import os
 import socket
-import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
+from weakref import WeakValueDictionary
 
 from plancha import machine
 from plancha._native import Threads
 from plancha.address import Address
-from plancha.backends.batch import LocalBackend
+from plancha.backends.batch import Backend, LocalBackend
 from plancha.backends.calibration import Calibration
-from plancha.backends.cluster import loader as cluster_loader
+from plancha.backends.choice import load_backend, usable_loaders
 from plancha.backends.config import DeviceConfig
-from plancha.backends.cpu import loader as cpu_loader
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.sizing import DRAFT_KV_SHARE
-from plancha.backends.torch import loader as torch_loader
-from plancha.capabilities import check
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.speculation.config import Drafting
@@ -34,6 +29,7 @@ from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Drafter, Speculator
 from plancha.errors import ModelError, first_line
 from plancha.files import user_path
+from plancha.graph.ops import Model
 from plancha.kv.config import CacheConfig
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
@@ -70,27 +66,26 @@ class Runtime:
 
     def __init__(self) -> None:
         self._holdings: dict[Generator, _Holding] = {}
-        self._thread_pools: dict[int, Threads] = {}
+        # A pool's threads end with the last model that uses it.
+        self._thread_pools = WeakValueDictionary[int, Threads]()
         self._loading = threading.Lock()  # each load must see what the last one took
 
     def load(self, source: str, config: Config) -> Generator:
-        loaders = _usable_loaders(config)
         with self._loading, ExitStack() as cleanup:
             holding = _Holding(cleanup)
             try:
-                generator = self._assemble(source, config, loaders, holding)
+                generator = self._assemble(source, config, holding)
             except OSError as error:
                 raise ModelError(f"cannot read {source}: {first_line(error)}") from error
+            cleanup.callback(generator.close)
             self._holdings[generator] = replace(holding, cleanup=cleanup.pop_all())
         machine.dismiss_workers()
         return generator
 
     def unload(self, generator: Generator) -> None:
-        """End its threads and processes. Its memory goes once the caller has dropped it too."""
+        """Its memory and its share of the compute threads go once the caller has dropped it."""
         if holding := self._holdings.pop(generator, None):
             holding.cleanup.close()
-        if not self._holdings:
-            self._thread_pools = {}
 
     def close(self) -> None:
         for generator in list(self._holdings):
@@ -102,11 +97,10 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _assemble(
-        self, source: str, config: Config, loaders: list[Loader], holding: _Holding
-    ) -> Generator:
+    def _assemble(self, source: str, config: Config, holding: _Holding) -> Generator:
         cache, drafting = config.cache, config.speculation.drafting()
         # What can fail quickly comes before the long load.
+        loaders = usable_loaders(config.device, config.features())
         workload, events = workload_of(config), _open_events(cache)
         folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
         if events:
@@ -121,15 +115,15 @@ class Runtime:
         defaults = sampling_defaults(checkpoint.generation_config())
         draft = _load_draft(drafting, vocabulary.tokenizer)
 
-        neighbours = replace(self._neighbours(holding), draft=draft.network if draft else None)
-        loader, loaded = _load_backend(loaders, model, workload, neighbours, holding)
+        guest = draft.network if draft else None
+        loaded = self._load_backend(loaders, model, workload, holding, draft=guest)
         scheduler = replace(config.scheduler, max_num_batched_tokens=loaded.step_tokens)
         backend = loaded.backend
         pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=cache.shares_pages)
         tiers = None
         if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
-            tiers = _open_tiers(cache, pool, cast(LocalBackend, backend), folder, listener)
-            holding.cleanup.callback(tiers.close)
+            tiers = holding.cleanup.enter_context(closing(Tiers(cast(LocalBackend, backend))))
+            _open_tiers(tiers, cache, pool, cast(LocalBackend, backend), folder, listener)
         engine = Engine(
             backend,
             KvCacheManager(pool, (None,), cache, tiers, events),
@@ -138,22 +132,19 @@ class Runtime:
             max_model_len=loaded.context,
             end_tokens=checkpoint.end_tokens() | vocabulary.end_tokens(),
         )
-        engine.failure = getattr(loaded.backend, "failure", engine.failure)
+        engine.failure = loaded.failure
         if cache.enable_prefix_caching and not cache.shares_pages:
             logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
         if drafting:
             drafter: Drafter
             if draft:
-                small = self._load_draft_backend(draft, config, loader, loaded, holding)
-                shared = min(draft.network.vocab_size, engine.vocab_size)
-                drafter = ModelDrafter(
-                    small.backend, scheduler, vocab_size=shared, max_model_len=small.context
-                )
+                drafter = self._model_drafter(draft, workload.device, loaded, engine, holding)
             else:
                 kind = NgramDrafter if drafting.method == "ngram" else SuffixDrafter
                 drafter = kind(drafting.settings)
             logger.info("Speculation: %s, up to %d tokens", drafting.method, drafting.tokens)
-            engine.speculator = Speculator(drafter, drafting.tokens, _costs(loaded))
+            costs = StepCosts.measure(backend, loaded.step_tokens, loaded.context)
+            engine.speculator = Speculator(drafter, drafting.tokens, costs)
 
         if "max_tokens" in defaults:
             defaults["max_tokens"] = min(defaults["max_tokens"], loaded.context)
@@ -161,43 +152,52 @@ class Runtime:
             engine, vocabulary, defaults, checkpoint, only_pools=config.model.only_pools
         )
 
-    def _load_draft_backend(
+    def _model_drafter(
         self,
         draft: LoadedModel,
-        config: Config,
-        loader: Loader,
+        device: DeviceConfig,
         target: LoadedBackend,
+        engine: Engine,
         holding: _Holding,
-    ) -> LoadedBackend:
+    ) -> ModelDrafter:
         """It runs beside its target, or on this machine's CPU if that is split over workers."""
         logger.info("Draft model: %s", draft.source)
-        device, kv_bytes = config.device, int(target.kv_bytes * DRAFT_KV_SHARE)
+        kv_bytes = int(target.kv_bytes * DRAFT_KV_SHARE)
         own = Config.of(
-            enforce_eager=device.enforce_eager and loader is torch_loader,
+            backend=target.draft_backend,
+            enforce_eager=device.enforce_eager and target.draft_backend == "torch",
             threads=device.threads,
             instruction_set=device.instruction_set,
-            max_num_seqs=config.scheduler.max_num_seqs,
+            max_num_seqs=engine.config.max_num_seqs,
             max_num_batched_tokens=target.step_tokens,
             kv_cache_memory_bytes=max(kv_bytes, 1 << 20) if kv_bytes else None,
         )
-        loaders: list[Loader] = [cpu_loader if loader is cluster_loader else loader]
-        neighbours = replace(self._neighbours(holding), target=target.backend)
-        return _load_backend(loaders, draft, workload_of(own), neighbours, holding)[1]
+        loaders = usable_loaders(own.device, own.features())
+        small = self._load_backend(loaders, draft, workload_of(own), holding, target=target.backend)
+        shared = min(draft.network.vocab_size, engine.vocab_size)
+        return ModelDrafter(
+            small.backend, engine.config, vocab_size=shared, max_model_len=small.context
+        )
 
-    def _neighbours(self, own: _Holding) -> Neighbours:
-        holdings = [own, *self._holdings.copy().values()]
-        return Neighbours(self._thread_pools, sum(each.reserved_bytes for each in holdings))
+    def _load_backend(
+        self,
+        loaders: list[Loader],
+        model: LoadedModel,
+        workload: Workload,
+        holding: _Holding,
+        draft: Model | None = None,
+        target: Backend | None = None,
+    ) -> LoadedBackend:
+        reserved = sum(each.reserved_bytes for each in [holding, *self._holdings.copy().values()])
+        neighbours = Neighbours(self._thread_pools, reserved, draft, target)
+        loaded = load_backend(loaders, model, workload, neighbours)
+        holding.cleanup.callback(loaded.close)
+        holding.reserved_bytes += loaded.reserved_bytes
+        return loaded
 
 
-# The one that `LLM` and the commands use.
+# The one that every `LLM` uses.
 SHARED = Runtime()
-
-
-def release_memory() -> None:
-    """Hand the system what dropped models held."""
-    gc.collect()
-    if fitting := sys.modules.get("plancha.backends.torch.fitting"):
-        fitting.release_memory()
 
 
 def workload_of(config: Config) -> Workload:
@@ -222,60 +222,6 @@ def workload_of(config: Config) -> Workload:
     )
 
 
-def _candidates(device: DeviceConfig) -> list[Loader]:
-    """The best first. Unasked, a GPU is only tried, and the CPU takes what it cannot run."""
-    if device.asks_for_torch:
-        return [torch_loader]
-    if device.is_split:
-        return [cluster_loader]
-    is_left_open = device.backend == device.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
-    if is_left_open and torch_loader.is_worth_trying():
-        return [torch_loader, cpu_loader]
-    return [cpu_loader]
-
-
-def _usable_loaders(config: Config) -> list[Loader]:
-    usable, refusals = [], []
-    for loader in _candidates(config.device):
-        try:
-            check([loader.capabilities(config.device), *config.features()])
-            loader.probe(config.device)
-            usable.append(loader)
-        except ModelError as error:
-            refusals.append(error)
-    if not usable:
-        raise refusals[-1]
-    if refusals and usable == [cpu_loader]:
-        _warn_of_fallback(refusals[0])
-    return usable
-
-
-def _load_backend(
-    loaders: list[Loader],
-    model: LoadedModel,
-    workload: Workload,
-    neighbours: Neighbours,
-    holding: _Holding,
-) -> tuple[Loader, LoadedBackend]:
-    loader, *fallbacks = loaders
-    try:
-        loaded = loader.load(model, workload, neighbours)
-    except ModelError as error:
-        if not fallbacks:
-            raise
-        _warn_of_fallback(error)
-    else:
-        holding.cleanup.callback(loader.release, loaded.backend)
-        holding.reserved_bytes += loaded.reserved_bytes
-        return loader, loaded
-    release_memory()
-    return _load_backend(fallbacks, model, workload, neighbours, holding)
-
-
-def _warn_of_fallback(error: ModelError) -> None:
-    logger.warning("Running on the CPU, and not on the GPU: %s", str(error))
-
-
 def _load_draft(drafting: Drafting | None, tokenizer: Tokenizer) -> LoadedModel | None:
     if not (drafting and drafting.method == "draft_model"):
         return None
@@ -294,10 +240,6 @@ def _load_draft(drafting: Drafting | None, tokenizer: Tokenizer) -> LoadedModel 
     return draft
 
 
-def _costs(loaded: LoadedBackend) -> StepCosts:
-    return StepCosts.measure(loaded.backend, loaded.step_tokens, loaded.context)
-
-
 def _open_events(cache: CacheConfig) -> "KvEvents | None":
     if not cache.publishes_events:
         return None
@@ -309,13 +251,13 @@ def _open_events(cache: CacheConfig) -> "KvEvents | None":
 
 
 def _open_tiers(
+    tiers: Tiers,
     cache: CacheConfig,
     pool: PagePool,
     backend: LocalBackend,
     folder: Path | None,
     listener: socket.socket | None,
-) -> Tiers:
-    tiers = Tiers(backend)
+) -> None:
     # Hashing the weights takes seconds, and pages that stay in this process need no such name.
     identity = backend.identity() if folder or cache.has_peers else b""
     key = cache.kv_peer_key or ""
@@ -329,7 +271,6 @@ def _open_tiers(
         logger.info("Pages for peers: %s", tiers.address)
     if names := list(map(Address.parse, cache.kv_peers)):
         tiers.peers = Peers(names, key, identity, backend.page_tokens, backend.page_bytes)
-    return tiers
 
 
 def _open_host(backend: "TorchBackend", size: int) -> HostStore:

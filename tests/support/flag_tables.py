@@ -37,7 +37,8 @@ def row(field):
     about, name = field.metadata["flag"], field.name.replace("_", "-")
     flags = [f"--{name}", about.short, default_of(field) is True and f"--no-{name}"]
     meaning = [about.help]
-    if values := about.choices or ("|" in (about.metavar or "") and about.metavar.split("|")):
+    values = about.choices or (about.metavar or "").split("|")
+    if len(values) > 1 and not about.parse:
         meaning.append(f"One of {', '.join(f'`{each}`' for each in values)}.")
     if about.variable:
         meaning.append(f"Or set `{about.variable}`.")

@@ -1,5 +1,6 @@
 """What the runtime asks of a kind of back end, and what it gets."""
 
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -39,7 +40,7 @@ class Neighbours:
     """What a back end shares this machine with."""
 
     # By size. Two pools of one size would each spin on the cores that the other needs.
-    thread_pools: dict[int, Threads] = field(default_factory=dict)
+    thread_pools: MutableMapping[int, Threads] = field(default_factory=dict)
     # Other models' KV pools, which the system counts as free until they are written.
     reserved_bytes: int = 0
     draft: Model | None = None  # that will be loaded next
@@ -52,6 +53,9 @@ class LoadedBackend(NamedTuple):
     step_tokens: int
     kv_bytes: int  # on this machine
     reserved_bytes: int  # those of them that are RAM, and are taken only as they are written
+    draft_backend: str = "cpu"  # that runs a model which drafts for it
+    failure: Callable[[], str | None] = lambda: None  # what has gone wrong between steps
+    close: Callable[[], None] = lambda: None  # gives back what dropping it would not
 
 
 class Loader(Protocol):
@@ -65,6 +69,3 @@ class Loader(Protocol):
     def load(
         self, model: LoadedModel, workload: Workload, neighbours: Neighbours
     ) -> LoadedBackend: ...
-
-    def release(self, backend: Backend) -> None:
-        """Give back what dropping the back end would not."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES
-from plancha.cli.loading import load_generator
+from plancha.cli.loading import load_generator, open_generator
 from plancha.cli.options import loading_flags
 from plancha.cli.outputs import output_file, plot_file
 from plancha.errors import ModelError, PlanchaError, brief
@@ -171,7 +172,11 @@ def compare(
     chosen = {name: kv_compare.method_options(name, kv_budget, window) for name in names}
     must_fit = not kv_calibration and any("kv_calibration" in each for each in chosen.values())
     words, scored = read_file(text, _MAX_TEXT_BYTES), max(contexts) + output
-    load = partial(load_generator, model, **loading)
+    held = click.get_current_context().with_resource(ExitStack())  # one model at a time
+
+    def load(**options: Any) -> "Generator":
+        return held.enter_context(open_generator(model, **loading, **options))
+
     generator = load(kv_statistics=must_fit)
     logging.getLogger("plancha").setLevel(logging.WARNING)
 
@@ -197,6 +202,7 @@ def compare(
             write_atomically(Path(folder, "fitted"), fitted.to_bytes())
         del generator, backend
         for number, (name, options) in enumerate(chosen.items(), 1):
+            held.close()
             click.echo(f"Measuring {name} ({number} of {len(chosen)})", err=True)
             try:
                 real: dict[str, Any] = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from plancha.backends.kv_layout import KV_FORMATS
-from plancha.cli.loading import load_generator
+from plancha.cli.loading import open_generator
 from plancha.cli.outputs import output_file
 from plancha.errors import PlanchaError
 from plancha.files import write_atomically
@@ -108,30 +108,30 @@ def plan(
             "Give one of --rate, --replicas, and a trace whose timestamps differ."
         )
     logging.getLogger("plancha").setLevel(logging.WARNING)
-    generator = load_generator(model, **loading)
-    context = generator.engine.max_model_len
-    if records:
-        jobs = traffic.repeated(
-            traffic.traced_jobs(records[:requests], generator, context), requests
-        )
-        click.echo(f"Using {min(requests, len(records))} of {len(records)} requests.", err=True)
-    elif prompt_tokens + output_tokens > context:
-        raise PlanchaError(f"a prompt and its output must fit the context of {context} tokens")
-    else:
-        jobs = traffic.synthetic_jobs(requests, prompt_tokens, output_tokens, shared_tokens)
-    layers = cast(CpuBackend, generator.engine.backend).layers
-    is_quantised = any(layer.weight.format.is_quantised for layer in layers)
-    del generator
+    with open_generator(model, **loading) as generator:
+        context = generator.engine.max_model_len
+        if records:
+            jobs = traffic.repeated(
+                traffic.traced_jobs(records[:requests], generator, context), requests
+            )
+            click.echo(f"Using {len(records[:requests])} of {len(records)} requests.", err=True)
+        elif prompt_tokens + output_tokens > context:
+            raise PlanchaError(f"a prompt and its output must fit the context of {context} tokens")
+        else:
+            jobs = traffic.synthetic_jobs(requests, prompt_tokens, output_tokens, shared_tokens)
+        layers = cast(CpuBackend, generator.engine.backend).layers
+        is_quantised = any(layer.weight.format.is_quantised for layer in layers)
+    del generator, layers
 
     setups: list[Setup] = []
     for name in dict.fromkeys(quantizations or ["none"] + ["q8", "q4"] * (not is_quantised)):
         for dtype in dict.fromkeys(dtypes):
             click.echo(f"Measuring with --quantization {name} --kv-cache-dtype {dtype}", err=True)
             quantization = None if name == "none" else name
-            options = loading | {"quantization": quantization, "kv_cache_dtype": dtype}
-            setups += _measure(
-                load_generator(model, schedule="default", **options), options, memory
-            )
+            options = dict(loading, quantization=quantization, kv_cache_dtype=dtype)
+            with open_generator(model, schedule="default", **options) as generator:
+                setups += _measure(generator, options, memory)
+            del generator  # so that the next has its memory
     longest = math.ceil(max(len(job.prompt) + job.output for job in jobs) / CpuBackend.page_tokens)
     if not (setups := [each for each in setups if each.replica.pages >= longest]):
         raise PlanchaError("the longest request does not fit a replica's KV cache; raise --memory")

@@ -52,12 +52,13 @@ class Node:
         return []
 
     def substituted(self, values: Mapping[Value, Value]) -> Self:
-        def swap(field: Any) -> Any:
-            if type(field) is tuple:
-                return tuple(map(swap, field))
-            return values.get(field, field) if isinstance(field, Value) else field
+        return type(self)(*(_swapped(getattr(self, each.name), values) for each in fields(self)))
 
-        return type(self)(*(swap(getattr(self, field.name)) for field in fields(self)))
+
+def _swapped(field: Any, values: Mapping[Value, Value]) -> Any:
+    if type(field) is tuple:
+        return tuple(_swapped(each, values) for each in field)
+    return values.get(field, field) if isinstance(field, Value) else field
 
 
 def _values_in(field: object) -> Iterator[Value]:

@@ -68,6 +68,10 @@ class Generator:
         self.only_pools = only_pools
         self._checkpoint = checkpoint
 
+    def close(self) -> None:
+        if "_grammars" in vars(self):
+            self._grammars.close()
+
     def override_defaults(self, settings: Settings) -> None:
         """Unlike the model's own, a `max_new_tokens` given here is also a ceiling."""
         defaults = sampling_defaults(settings)

@@ -72,6 +72,11 @@ class GrammarCompiler:
         ours.send_bytes(json.dumps([spec, limits]).encode())
         return ours
 
+    def close(self) -> None:
+        with self._lock:
+            if self._process:
+                self._stop()
+
     def _spec(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> Any:
         spec: Any = {"answer": params and vars(params), "reply": None, "tools": []}
         if form and (form.functions or form.start != "answer"):
@@ -111,7 +116,7 @@ class GrammarCompiler:
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
-        weakref.finalize(self, _stop, self._link, self._process)
+        self._stop = weakref.finalize(self, _stop, self._link, self._process)
         try:
             with Connection(os.dup(self._link.fileno())) as opening:
                 opening.send_bytes(json.dumps([self._size, self._end_tokens]).encode())

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from functools import cache
 
 import tokenizers
 
@@ -26,7 +25,7 @@ class Tokenizer:
         self._added = backend.get_added_tokens_decoder()
         self._piece_bytes = _choose_spelling(backend)
         self.special_ids = frozenset(id_ for id_, token in self._added.items() if token.special)
-        self.token_bytes = cache(self._token_bytes)
+        self._bytes = {id_: str(token.content).encode() for id_, token in self._added.items()}
 
     @property
     def size(self) -> int:
@@ -60,10 +59,10 @@ class Tokenizer:
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
-    def _token_bytes(self, token: int) -> bytes:
-        if token in self._added:
-            return str(self._added[token].content).encode()
-        return self._piece_bytes(self.piece(token))
+    def token_bytes(self, token: int) -> bytes:
+        if (found := self._bytes.get(token)) is None:
+            found = self._bytes[token] = self._piece_bytes(self.piece(token))
+        return found
 
 
 def _choose_spelling(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:

@@ -27,6 +27,12 @@ def collect(references: list[Any]) -> list[Any]:
     return results
 
 
+def dismiss(workers: list[Any]) -> None:
+    if ray.is_initialized():  # or killing would start it again
+        for worker in workers:
+            ray.kill(worker)
+
+
 class ClusterBackend:
     page_tokens = PAGE_TOKENS
 
@@ -67,12 +73,6 @@ class ClusterBackend:
             self._failure = str(error)
         self._pings = self._pings or self._ping()
         return self._failure
-
-    def close(self) -> None:
-        if ray.is_initialized():  # or killing would start it again
-            for stage in self.stages:
-                for worker in stage:
-                    ray.kill(worker)
 
     def _ping(self) -> list[Any]:
         return [worker.ping.remote() for stage in self.stages for worker in stage]

@@ -5,10 +5,11 @@ import logging
 import os
 import socket
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any
 
-from plancha.backends.batch import Backend
 from plancha.backends.cluster import connection
 from plancha.backends.cluster.process_group import TOKEN_BYTES
 from plancha.backends.config import DeviceConfig
@@ -20,12 +21,12 @@ from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError
 from plancha.files import user_path
 from plancha.graph import parallel
+from plancha.graph.layers import Linear
 from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
 
 if TYPE_CHECKING:
-    from plancha.backends.cluster.backend import ClusterBackend
     from plancha.backends.cluster.worker import Survey
 
 logger = logging.getLogger(__name__)
@@ -61,12 +62,31 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     connection.connect(device.ray_address)
     import ray
 
-    from plancha.backends.cluster.backend import ClusterBackend, collect
+    from plancha.backends.cluster.backend import dismiss
     from plancha.backends.cluster.worker import Worker
 
     # They claim no CPUs from Ray, as each takes all of its node's.
     actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Worker)
     workers = {place: actor.remote() for place in itertools.product(range(stages), range(ranks))}
+    close = partial(dismiss, list(workers.values()))
+    try:
+        return _start(workers, model, workload, neighbours, whole.layers)._replace(close=close)
+    except BaseException:
+        close()
+        raise
+
+
+def _start(
+    workers: dict[tuple[int, int], Any],
+    model: LoadedModel,
+    workload: Workload,
+    neighbours: Neighbours,
+    layers: Sequence[Linear],
+) -> LoadedBackend:
+    from plancha.backends.cluster.backend import ClusterBackend, collect
+
+    device = workload.device
+    stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
     source = str(path.absolute()) if (path := user_path(model.source)).exists() else model.source
     calls = [
         each.survey.remote(source, model.config, workload, at, connection.displaced)
@@ -101,13 +121,11 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     logger.info("Kernels: %s; context: %d tokens", instruction_set, context)
 
     grid = [[workers[stage, rank] for rank in range(ranks)] for stage in range(stages)]
-    backend = ClusterBackend(grid, pages, whole.layers)
+    backend = ClusterBackend(grid, pages, layers)
     kv_bytes = pages * sum(each.needs.page_bytes for each in surveys.values() if _is_here(each))
-    return LoadedBackend(backend, context, workload.step_tokens, kv_bytes, kv_bytes)
-
-
-def release(backend: Backend) -> None:
-    cast("ClusterBackend", backend).close()
+    return LoadedBackend(
+        backend, context, workload.step_tokens, kv_bytes, kv_bytes, failure=backend.failure
+    )
 
 
 def _size(

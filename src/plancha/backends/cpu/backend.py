@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +55,7 @@ class CpuBackend:
         threads: int,
         instruction_set: str,
         schedule: str | Schedule = "default",
-        thread_pools: dict[int, Threads] | None = None,
+        thread_pools: MutableMapping[int, Threads] | None = None,
         slow_folder: Path | None = None,
     ) -> None:
         """`thread_pools` are by size, and are shared with other back ends."""
@@ -97,28 +97,13 @@ class CpuBackend:
         self.use(schedule)
 
     def use(self, schedule: Schedule) -> None:
-        def bind(argument: object) -> object:
-            if isinstance(argument, tuple):
-                return tuple(map(bind, argument))
-            if isinstance(argument, Callback):
-                function, buffers = argument.function, [self._buffers[x] for x in argument.values]
-                return lambda rows: function(*(buffer[:rows] for buffer in buffers))
-            if isinstance(argument, Tensor):
-                return (
-                    argument.format.name,
-                    argument.rows,
-                    argument.columns,
-                    self._matrices[argument],
-                )
-            return self._buffers[argument] if isinstance(argument, Value) else argument
-
         self.schedule = schedule
         self._program = Program(
             self._instruction_set, self._pool(), schedule, self._max_tokens, self._kv, self._slow_kv
         )
         self._program.set_vocabulary(self._vocab_size)
         for method, arguments in self._calls:
-            getattr(self._program, method)(*map(bind, arguments))
+            getattr(self._program, method)(*map(self._bind, arguments))
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         return Adapter([each and (_padded(each.down), _padded(each.up.T)) for each in updates])
@@ -147,25 +132,10 @@ class CpuBackend:
 
     def identity(self) -> bytes:
         digest = hashlib.sha256(Path(inspect.getfile(Program)).read_bytes())
-        numbers: dict[Value, int] = {}
-
-        def add(argument: object) -> None:
-            if isinstance(argument, tuple):
-                for each in argument:
-                    add(each)
-            elif isinstance(argument, Tensor):
-                add((argument.format.name, argument.shape, self._matrices[argument]))
-            elif isinstance(argument, np.ndarray):
-                add(argument.shape)
-                digest.update(np.ascontiguousarray(argument).data)
-            elif isinstance(argument, Value):
-                add((numbers.setdefault(argument, len(numbers)), argument.width))
-            else:
-                digest.update(f"{argument!r};".encode())
-
         # The C library computes RoPE's sines.
-        add((self._instruction_set, platform.libc_ver(), self.page_bytes))
-        add(tuple(self._calls))
+        build = self._instruction_set, platform.libc_ver(), self.page_bytes
+        for piece in self._pieces((build, *self._calls), {}):
+            digest.update(piece)
         return digest.digest()
 
     def profile(self, batch: Batch) -> list[Timing]:
@@ -176,11 +146,40 @@ class CpuBackend:
         memory.fill(1)
         return Ceilings(*self._pool().ceilings(self._instruction_set, memory))
 
+    def _bind(self, argument: object) -> object:
+        if isinstance(argument, tuple):
+            return tuple(map(self._bind, argument))
+        if isinstance(argument, Callback):
+            function, buffers = argument.function, [self._buffers[x] for x in argument.values]
+            return lambda rows: function(*(buffer[:rows] for buffer in buffers))
+        if isinstance(argument, Tensor):
+            return (
+                argument.format.name,
+                argument.rows,
+                argument.columns,
+                self._matrices[argument],
+            )
+        return self._buffers[argument] if isinstance(argument, Value) else argument
+
+    def _pieces(self, argument: object, numbers: dict[Value, int]) -> Iterator[bytes | memoryview]:
+        """What is hashed for it. Values are numbered as they are first met."""
+        if isinstance(argument, Tensor):
+            argument = argument.format.name, argument.shape, self._matrices[argument]
+        elif isinstance(argument, Value):
+            argument = numbers.setdefault(argument, len(numbers)), argument.width
+        if isinstance(argument, tuple):
+            for each in argument:
+                yield from self._pieces(each, numbers)
+        elif isinstance(argument, np.ndarray):
+            yield from self._pieces(argument.shape, numbers)
+            yield np.ascontiguousarray(argument).data
+        else:
+            yield f"{argument!r};".encode()
+
     def _pool(self) -> Threads:
         count = self.schedule.threads(self._allowed_threads)
-        if count not in self._threads:
-            self._threads[count] = Threads(count)
-        return self._threads[count]
+        pool = self._threads[count] = self._threads.get(count) or Threads(count)
+        return pool
 
 
 def _padded(rows: Floats) -> Floats:

@@ -4,7 +4,6 @@ import logging
 
 from plancha import machine
 from plancha._native import instruction_sets
-from plancha.backends.batch import Backend
 from plancha.backends.config import DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.plan import CpuPlan
@@ -62,10 +61,6 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)
     return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, backend.kv_bytes)
-
-
-def release(backend: Backend) -> None:
-    """It holds only memory, which goes with it."""
 
 
 def choose_instruction_set(wanted: str | None, usable: list[str]) -> str:

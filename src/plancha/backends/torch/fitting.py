@@ -103,7 +103,9 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     )
     log_memory(needs, formats, pages, context)
     reserved = backend.kv_bytes if device.target.type == "cpu" else 0
-    return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, reserved)
+    return LoadedBackend(
+        backend, context, workload.step_tokens, backend.kv_bytes, reserved, draft_backend="torch"
+    )
 
 
 def release_memory() -> None:

@@ -5,7 +5,6 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from plancha import machine
-from plancha.backends.batch import Backend
 from plancha.backends.config import DeviceConfig
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.capabilities import Feature, FromBackend
@@ -47,7 +46,3 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     from plancha.backends.torch import fitting
 
     return fitting.load(model, workload, neighbours)
-
-
-def release(backend: Backend) -> None:
-    """Its memory goes back to the device in `release_memory`, once it has been dropped."""

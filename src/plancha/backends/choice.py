@@ -1,0 +1,73 @@
+"""Choosing the back end that runs a model."""
+
+import gc
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from plancha import machine
+from plancha.backends.cluster import loader as cluster_loader
+from plancha.backends.config import DeviceConfig
+from plancha.backends.cpu import loader as cpu_loader
+from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
+from plancha.backends.torch import loader as torch_loader
+from plancha.capabilities import Feature, check
+from plancha.errors import ModelError
+from plancha.models.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+
+def usable_loaders(device: DeviceConfig, features: Sequence[Feature]) -> list[Loader]:
+    """Those that have the features and can run on this machine, the best first."""
+    candidates, usable, refusal = _candidates(device), [], ""
+    for loader in candidates:
+        try:
+            check([loader.capabilities(device), *features])
+            loader.probe(device)
+            usable.append(loader)
+        except ModelError as error:
+            refusal = str(error)
+    if not usable:
+        raise ModelError(refusal)
+    if usable[0] is not candidates[0]:
+        _warn_of_fallback(refusal)
+    return usable
+
+
+def load_backend(
+    loaders: Sequence[Loader], model: LoadedModel, workload: Workload, neighbours: Neighbours
+) -> LoadedBackend:
+    """With the first that can."""
+    for loader in loaders[:-1]:
+        try:
+            return loader.load(model, workload, neighbours)
+        except ModelError as error:
+            _warn_of_fallback(str(error))
+        release_memory()
+    return loaders[-1].load(model, workload, neighbours)
+
+
+def release_memory() -> None:
+    """Hand the system what dropped back ends held."""
+    gc.collect()
+    machine.trim_heap()
+    if fitting := sys.modules.get("plancha.backends.torch.fitting"):
+        fitting.release_memory()
+
+
+def _candidates(device: DeviceConfig) -> list[Loader]:
+    """Unasked, a GPU is only tried, and the CPU takes what it cannot run."""
+    if device.asks_for_torch:
+        return [torch_loader]
+    if device.is_split:
+        return [cluster_loader]
+    is_left_open = device.backend == device.device == "auto" and not os.getenv("PLANCHA_NO_GPU")
+    if is_left_open and torch_loader.is_worth_trying():
+        return [torch_loader, cpu_loader]
+    return [cpu_loader]
+
+
+def _warn_of_fallback(reason: str) -> None:
+    logger.warning("Running on the CPU, and not on the GPU: %s", reason)
