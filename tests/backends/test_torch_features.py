@@ -162,14 +162,14 @@ def test_paused_requests_wait_in_the_host_tier(tiny_model):
     params = SamplingParams(seed=1, max_tokens=40, logprobs=1, ignore_eos=True)
     ours, expected = ([r.outputs for r in each.generate(prompts, params)] for each in (llm, roomy))
     assert ours == expected
-    assert engine_of(llm).scheduler.preemptions and engine_of(llm).tier.restored
+    assert engine_of(llm).scheduler.preemptions and engine_of(llm).cache.restored
 
 
 def test_pages_on_disk_serve_the_same_model_and_no_other(tiny_model, tmp_path):
     def started(model=tiny_model, **options):
         llm = load(model, kv_disk_dir=tmp_path / "pages", **options)
         result = outcome(llm)
-        engine_of(llm).tier.store.flush()
+        engine_of(llm).cache.tiers.disk.flush()
         return result
 
     first, _ = started()
@@ -182,7 +182,9 @@ def test_pages_on_disk_serve_the_same_model_and_no_other(tiny_model, tmp_path):
 def test_pages_come_from_a_peer(tiny_model):
     key = {"kv_peer_key": "k" * 32}
     first, _ = outcome(giver := load(tiny_model, kv_peer_address="127.0.0.1:0", **key))
-    again, cached = outcome(load(tiny_model, kv_peers=[str(engine_of(giver).tier.address)], **key))
+    again, cached = outcome(
+        load(tiny_model, kv_peers=[str(engine_of(giver).cache.tiers.address)], **key)
+    )
     assert again == first and cached >= 128
 
 

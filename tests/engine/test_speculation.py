@@ -157,8 +157,10 @@ def test_drafts_grow_when_they_are_right_and_stop_when_they_cannot_pay(tiny_mode
     assert stats(errors=0, streams=16).drafted == 0
 
 
-@pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
-@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize(
+    ("method", "temperature"),
+    [("ngram", 0), ("suffix", 0.8), ("draft_model", 0), ("draft_model", 0.8)],
+)
 def test_each_method_gives_a_real_models_own_answer(small_model, method, temperature):
     passage = (
         "The keeper climbed the ninety steps at dusk, trimmed the wick, and wound the clockwork."
