@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Self, cast
 from weakref import WeakValueDictionary
 
 from plancha import machine
-from plancha._native import Threads
 from plancha.address import Address
 from plancha.backends.batch import Backend, LocalBackend
 from plancha.backends.calibration import Calibration
@@ -47,6 +46,7 @@ from plancha.weights.checkpoint import open_tokenizer
 from plancha.weights.config import ModelConfig
 
 if TYPE_CHECKING:
+    from plancha._native import Threads
     from plancha.backends.torch.backend import TorchBackend
     from plancha.kv.events import KvEvents
 
@@ -67,7 +67,7 @@ class Runtime:
     def __init__(self) -> None:
         self._holdings: dict[Generator, _Holding] = {}
         # A pool's threads end with the last model that uses it.
-        self._thread_pools = WeakValueDictionary[int, Threads]()
+        self._thread_pools: WeakValueDictionary[int, Threads] = WeakValueDictionary()
         self._loading = threading.Lock()  # each load must see what the last one took
 
     def load(self, source: str, config: Config) -> Generator:

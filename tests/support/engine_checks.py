@@ -61,10 +61,11 @@ def crowd():
 
 def check_invariance(folder, **options):
     """In company, preempted, from either tier and in graphs, the bits are as when alone."""
-    lone = engine_of(load(folder, enable_prefix_caching=False, enforce_eager=True, **options))
-    jobs, page_bytes = crowd(), lone.backend.page_bytes
+    uncached = load(folder, enable_prefix_caching=False, enforce_eager=True, **options)
+    jobs, page_bytes = crowd(), engine_of(uncached).backend.page_bytes
     cramped = {"kv_cache_memory_bytes": 20 * page_bytes, "kv_host_bytes": 60 * page_bytes}
-    crowded = engine_of(load(folder, max_num_batched_tokens=37, **cramped, **options))
-    together = answers(crowded, jobs, range(len(jobs)))
-    assert together == [answers(lone, [job])[0] for job in jobs]
-    assert crowded.scheduler.preemptions and crowded.cache.restored
+    with uncached, load(folder, max_num_batched_tokens=37, **cramped, **options) as llm:
+        lone, crowded = engine_of(uncached), engine_of(llm)
+        together = answers(crowded, jobs, range(len(jobs)))
+        assert together == [answers(lone, [job])[0] for job in jobs]
+        assert crowded.scheduler.preemptions and crowded.cache.restored

@@ -85,8 +85,8 @@ def test_graphs_give_the_bits_of_eager_steps_alone(tmp_path, monkeypatch):
             for length, tokens, own in [(31, 6, None), (2, 6, None), (9, 5, None), (3, 1, adapter)]
         ]
 
-    eager = engine_of(load(folder, enforce_eager=True, **options))
-    graphed, replays = engine_of(load(folder, **options)), fake_card.Graph.replays
+    llms = load(folder, enforce_eager=True, **options), load(folder, **options)
+    (eager, graphed), replays = map(engine_of, llms), fake_card.Graph.replays
     assert answers(graphed, jobs(graphed)) == [answers(eager, [job])[0] for job in jobs(eager)]
     assert fake_card.Graph.replays >= replays + 4
 

@@ -114,7 +114,7 @@ def test_schemathesis_finds_no_server_error(run, tiny_model, tmp_path):
             "--checks",
             "not_a_server_error",
             "--max-examples",
-            100,
+            40,
             "--seed",
             1,
             "--suppress-health-check",

@@ -91,6 +91,8 @@ async def soak(url, process, spare_adapter):
                 except TimeoutError:
                     pass
             counts[kind] += 1
+            if counts.total() % 16 == 0:
+                await reload()
 
     async def watch():
         while not crowd.done():
@@ -102,16 +104,14 @@ async def soak(url, process, spare_adapter):
             await asyncio.sleep(0.2)
 
     async def reload():
-        while not crowd.done():
-            body = {"lora_name": "c", "lora_path": spare_adapter, "load_inplace": True}
-            assert (await client.post("/v1/load_lora_adapter", json=body)).is_success
-            await asyncio.wait([crowd], timeout=2)
+        body = {"lora_name": "c", "lora_path": spare_adapter, "load_inplace": True}
+        assert (await client.post("/v1/load_lora_adapter", json=body)).is_success
 
     async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits) as client:
         alone = [await answer(client, job) for job in jobs]
         turns, deadline = itertools.count(), time.monotonic() + SECONDS
         crowd = asyncio.gather(*(act(random.Random(seed)) for seed in range(CLIENTS)))
-        await asyncio.gather(crowd, watch(), reload())
+        await asyncio.gather(crowd, watch())
     return counts, probes, memory
 
 

@@ -7,9 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from plancha import machine
-from plancha.backends.cluster import loader as cluster_loader
 from plancha.backends.config import DeviceConfig
-from plancha.backends.cpu import loader as cpu_loader
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.torch import loader as torch_loader
 from plancha.capabilities import Feature, check
@@ -61,6 +59,10 @@ def _candidates(device: DeviceConfig) -> list[Loader]:
     """Unasked, a GPU is only tried, and the CPU takes what it cannot run."""
     if device.asks_for_torch:
         return [torch_loader]
+    # Only these need the native module, so the torch back end runs from a checkout with no build.
+    from plancha.backends.cluster import loader as cluster_loader
+    from plancha.backends.cpu import loader as cpu_loader
+
     if device.is_split:
         return [cluster_loader]
     is_left_open = device.backend == device.device == "auto" and not os.getenv("PLANCHA_NO_GPU")

@@ -3,15 +3,17 @@
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from plancha._native import Threads
 from plancha.backends.batch import Backend
 from plancha.backends.config import STEP_TOKENS, DeviceConfig
 from plancha.backends.kv_layout import KvLayout
 from plancha.capabilities import Feature
 from plancha.graph.ops import Model
 from plancha.models.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from plancha._native import Threads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +42,7 @@ class Neighbours:
     """What a back end shares this machine with."""
 
     # By size. Two pools of one size would each spin on the cores that the other needs.
-    thread_pools: MutableMapping[int, Threads] = field(default_factory=dict)
+    thread_pools: MutableMapping[int, "Threads"] = field(default_factory=dict)
     # Other models' KV pools, which the system counts as free until they are written.
     reserved_bytes: int = 0
     draft: Model | None = None  # that will be loaded next
