@@ -7,12 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, ModelError, SamplingParams
+from plancha.backends.cluster import loader as cluster_loader
 from plancha.backends.cluster.process_group import ProcessGroup
 from plancha.backends.cpu.plan import CpuPlan
+from plancha.backends.loading import LoadedBackend
+from plancha.engine.speculation.costs import StepCosts
 from plancha.graph.ops import record
 from tests.engine.test_invariance import params, prompts
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.backends import native
+from tests.support.engine_checks import engine_of
 from tests.support.invariance import WatchedEngine, alone
 from tests.support.loading import engine_on
 from tests.support.logits import all_logits, open_model
@@ -106,6 +110,42 @@ def test_one_long_prompt_fills_the_stages_and_may_be_aborted(deep_model):
     assert (engine.step(), engine.backend.most_in_flight) == ([], 2)
     engine.abort(request)
     assert (engine.step(), engine.has_work, engine.cache.pool.available) == ([], False, 20)
+
+
+@pytest.mark.parametrize(
+    ("split", "method"),
+    [
+        ({"pipeline_parallel_size": 3}, "ngram"),
+        ({"pipeline_parallel_size": 2, "tensor_parallel_size": 2}, "draft_model"),
+        ({"tensor_parallel_size": 2}, "draft_model"),
+    ],
+)
+def test_a_split_model_speculates_and_changes_no_bit(deep_model, monkeypatch, split, method):
+    def load_here(model, workload, neighbours):
+        return LoadedBackend(LocalCluster(model.network, 64, **split), 640, 256, 1 << 22, 0)
+
+    def costs(backend, *_):
+        """Drafting always pays."""
+        return StepCosts(1 if isinstance(backend, LocalCluster) else 1e-6, 0, 0)
+
+    monkeypatch.setattr(cluster_loader, "load", load_here)
+    monkeypatch.setattr(StepCosts, "measure", costs)
+    # With few tokens to choose from, lookups find matches. A rounded draft model is often right.
+    jobs = [random_tokens(20 + 50 * at, at) for at in range(5)]
+    few = {"allowed_token_ids": [5, 6]} if method == "ngram" else {}
+    asked = SamplingParams(seed=1, max_tokens=60, ignore_eos=True, logprobs=2, **few)
+    draft = {"model": str(deep_model), "quantization": "q4"} if method == "draft_model" else {}
+    with (
+        LLM(deep_model) as whole,
+        LLM(deep_model, speculative_config={"method": method} | draft, **split) as parts,
+    ):
+        expected, found = (
+            [each.outputs for each in llm.generate(jobs, asked)] for llm in (whole, parts)
+        )
+        engine = engine_of(parts)
+    assert found == expected
+    assert 0 < sum(engine.speculator.stats.accepted_at) < engine.speculator.stats.drafted
+    assert engine.backend.most_in_flight == engine.backend.depth
 
 
 def test_a_stranger_cannot_join_a_stage():

@@ -28,6 +28,27 @@ from tests.support.texts import PROSE, QUESTIONS
 llm = LLM(sys.argv[1], tensor_parallel_size=2)
 assert_matches_transformers(llm, load_transformers(sys.argv[1]), [*QUESTIONS, PROSE[:3000]])
 """
+DRAFTED = """
+import sys
+from plancha import LLM, SamplingParams
+from tests.support.engine_checks import engine_of
+from tests.support.servers import wait_until
+from tests.system.test_ray import psutil, workers
+
+def answers(llm):
+    params = SamplingParams(seed=1, max_tokens=150, ignore_eos=True, logprobs=2)
+    return [each.outputs for each in llm.generate(["a", "b c", "d e f"], params)]
+
+model = sys.argv[1]
+with LLM(model) as llm:
+    expected = answers(llm)
+with LLM(model, pipeline_parallel_size=2, speculative_config={"model": model}) as llm:
+    assert answers(llm) == expected
+    assert sum(engine_of(llm).speculator.stats.accepted_at) > 0
+    actors = workers(psutil.Process())
+    assert len(actors) == 2
+wait_until(lambda: not any(each.is_running() for each in actors))
+"""
 
 
 def answers(url, bodies):
@@ -75,6 +96,10 @@ def test_two_stages_give_the_bits_of_one_process_until_one_is_lost():
 
 def test_tensor_parallelism_matches_transformers():
     subprocess.run([sys.executable, "-c", PARITY, SMALL], check=True, cwd=CHECKOUT)
+
+
+def test_a_pipeline_has_a_draft_model_and_its_workers_end_when_it_is_closed(tiny_model):
+    subprocess.run([sys.executable, "-c", DRAFTED, tiny_model], check=True, cwd=CHECKOUT)
 
 
 @pytest.fixture
