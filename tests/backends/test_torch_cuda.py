@@ -5,6 +5,7 @@ import torch
 
 from plancha import ModelError
 from plancha.backends.torch.backend import TorchBackend
+from plancha.engine.speculation.costs import StepCosts
 from tests.support.engine_checks import engine_of, load
 
 fake_card = pytest.importorskip("tests.support.fake_card")
@@ -22,7 +23,7 @@ def sized(tiny_model, monkeypatch):
     """Loads without running a step, which is slow in the interpreter."""
     monkeypatch.setattr(TorchBackend, "warm_up", lambda *_: None)
     monkeypatch.setattr(TorchBackend, "is_invariant", lambda *_: True)
-    monkeypatch.setattr("plancha.text.drafting._costs", lambda engine: None)
+    monkeypatch.setattr(StepCosts, "measure", lambda *_: None)
     unset = {"kv_cache_memory_bytes": None, "enforce_eager": True}
     return lambda **options: engine_of(load(tiny_model, **unset | options))
 
@@ -50,7 +51,7 @@ def test_the_defaults_are_vllms(sized, card):
 def test_a_draft_model_fits_in_the_same_share(sized, tiny_model):
     alone = sized().backend.kv_bytes
     engine = sized(speculative_config={"model": str(tiny_model)})
-    draft = engine.speculator._drafter._engine.backend
+    draft = engine.speculator._drafter._backend
     assert draft.device.uses_triton and engine.backend.kv_bytes + draft.kv_bytes < alone - GIB / 5
 
 
