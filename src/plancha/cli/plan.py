@@ -128,7 +128,7 @@ def plan(
         for dtype in dict.fromkeys(dtypes):
             click.echo(f"Measuring with --quantization {name} --kv-cache-dtype {dtype}", err=True)
             quantization = None if name == "none" else name
-            options = dict(loading, quantization=quantization, kv_cache_dtype=dtype)
+            options: dict[str, Any] = dict(loading, quantization=quantization, kv_cache_dtype=dtype)
             with open_generator(model, schedule="default", **options) as generator:
                 setups += _measure(generator, options, memory)
             del generator  # so that the next has its memory
