@@ -33,8 +33,9 @@ using LinearArguments = std::pair<Weights, std::optional<Floats>>;
 using ActivationArguments = std::tuple<float, float, float, float>;
 using ProjectionArguments =
     std::tuple<LinearArguments, Finish, ActivationArguments, std::optional<Buffer>, Buffer>;
-// The format's name, the head's size, the offset in a page, the mean keys and the centroids.
-using CacheArguments = std::tuple<std::string_view, int, uint32_t, Floats, Floats>;
+// The format's name, the head's size, the layer group, the offset in a page, the mean keys and
+// the centroids.
+using CacheArguments = std::tuple<std::string_view, int, int, uint32_t, Floats, Floats>;
 // Queries, keys and values; their cache; and the scale, the window and the sinks.
 using CallArguments =
     std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>>;
@@ -115,10 +116,15 @@ Retention read_retention(nb::handle retention) {
 Batch read_batch(nb::handle source) {
   Batch batch;
   for (nb::handle chunk : source.attr("chunks")) {
+    const int sequence = int(batch.retentions.size());
     int64_t position = field<int>(chunk, "start");
     for (int id : field<std::vector<int>>(chunk, "tokens"))
-      batch.tokens.push_back({id, int(position++), int(batch.page_tables.size())});
-    batch.page_tables.push_back(field<std::vector<int>>(chunk, "pages"));
+      batch.tokens.push_back({id, int(position++), sequence});
+    auto tables = field<std::vector<std::vector<int>>>(chunk, "page_tables");
+    if (sequence == 0) batch.groups = int(tables.size());
+    require(batch.groups > 0 && int(tables.size()) == batch.groups,
+            "a layer group has no page table");
+    std::ranges::move(tables, std::back_inserter(batch.page_tables));
     const auto* bound = field<const BoundAdapter*>(chunk, "adapter");
     batch.adapters.push_back(bound ? &bound->adapter : nullptr);
     batch.retentions.push_back(read_retention(chunk.attr("retention")));
@@ -197,9 +203,13 @@ class BoundProgram : public Program {
   }
 
   CacheSpec cache_spec(const CacheArguments& arguments) {
-    const auto& [format, head_dim, offset, mean_keys, centroids] = arguments;
-    return {&find_kv_format(kernels(), format), positive(head_dim), offset, span(mean_keys),
-            span(centroids)};
+    const auto& [format, head_dim, layer_group, offset, mean_keys, centroids] = arguments;
+    return {&find_kv_format(kernels(), format),
+            positive(head_dim),
+            offset,
+            span(mean_keys),
+            span(centroids),
+            layer_group};
   }
 
   AttentionCall attention(const CallArguments& arguments, const Buffer& out) {

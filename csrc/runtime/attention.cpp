@@ -18,9 +18,13 @@ int size_of(Range range) { return range.end - range.begin; }
 
 void Attention::plan(const Batch& batch) {
   batch_ = &batch;
-  const auto first_page = [&](int token) {
-    return batch.page_tables[batch.tokens[token].sequence][0];
-  };
+  first_pages_.clear();
+  for (size_t table = 0; table < batch.page_tables.size(); table += batch.groups) {
+    const std::vector<int>& pages = batch.page_tables[table];
+    const auto first = std::ranges::find_if(pages, [](int page) { return page >= 0; });
+    first_pages_.push_back(first == pages.end() ? -1 : *first);
+  }
+  const auto first_page = [&](int token) { return first_pages_[batch.tokens[token].sequence]; };
   order_.resize(batch.tokens.size());
   std::iota(order_.begin(), order_.end(), 0);
   std::stable_sort(order_.begin(), order_.end(),
@@ -45,6 +49,7 @@ void Attention::run(const AttentionLayer& given) {
   const LayerCache& cache = given.cache;
   const int group = given.group();
   const Layer layer{given, group, size_t(group) * summary_size(cache.head_dim)};
+  if (blank_slab_.size() < cache.slab_bytes) blank_slab_.resize(cache.slab_bytes);
   for (Workspace& workspace : workspaces_) {
     workspace.queries.reserve(tile_tokens_ * group);
     workspace.summaries.reserve(2 * tile_tokens_ * layer.token_floats);
@@ -64,11 +69,12 @@ Work Attention::work(const AttentionLayer& layer) const {
     for (int segment = 0; segment <= token.position / kSegmentTokens; ++segment) {
       const Query query = sight(token, segment, layer.rule.window);
       if (size_of(query.keys) <= 0) continue;
-      const int* table = batch_->page_tables[token.sequence].data() + segment * kSegmentPages;
+      const int* table = pages_of(layer, token).data() + segment * kSegmentPages;
       pages.insert(table + query.keys.begin / kPageTokens,
                    table + ceil_div(query.keys.end, kPageTokens));
       keys += size_of(query.keys) - size_of(query.gap);
     }
+  pages.erase(-1);
   return {double(pages.size() * layer.cache.heads * layer.cache.slab_bytes),
           2 * keys * layer.queries.width};
 }
@@ -125,11 +131,11 @@ void Attention::run_by_segment(const Layer& layer) {
   });
 }
 
-bool Attention::share_pages(const Token& a, const Token& b, int segment) const {
+bool Attention::share_pages(const Layer& layer, const Token& a, const Token& b, int segment) const {
   if (a.sequence == b.sequence) return true;
   if (std::min(a.position, b.position) + 1 < (segment + 1) * kSegmentTokens) return false;
-  const int* ours = batch_->page_tables[a.sequence].data() + segment * kSegmentPages;
-  const int* theirs = batch_->page_tables[b.sequence].data() + segment * kSegmentPages;
+  const int* ours = pages_of(layer, a).data() + segment * kSegmentPages;
+  const int* theirs = pages_of(layer, b).data() + segment * kSegmentPages;
   return std::equal(ours, ours + kSegmentPages, theirs);
 }
 
@@ -146,10 +152,10 @@ Attention::Cursor Attention::cursor_after(const Layer& layer, const QueryTile& t
 // Past the sequence's last page, that one is repeated.
 void Attention::find_slabs(const Layer& layer, Cursor cursor,
                            const std::byte* (&slabs)[kSegmentPages]) const {
-  const std::vector<int>& pages = batch_->page_tables[member(cursor.member).sequence];
+  const std::vector<int>& pages = pages_of(layer, member(cursor.member));
   for (int i = 0; i < kSegmentPages; ++i) {
     const size_t index = std::min<size_t>(cursor.segment * kSegmentPages + i, pages.size() - 1);
-    slabs[i] = layer.cache.slab(pages[index], cursor.head);
+    slabs[i] = pages[index] < 0 ? blank_slab_.data() : layer.cache.slab(pages[index], cursor.head);
   }
 }
 
@@ -165,7 +171,8 @@ void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, i
   std::vector<Query>& queries = workspaces_[thread].queries;
   for (int begin = tile.members.begin, end = begin; begin < tile.members.end; begin = end) {
     queries.clear();
-    for (; end < tile.members.end && share_pages(member(begin), member(end), segment); ++end) {
+    for (; end < tile.members.end && share_pages(layer, member(begin), member(end), segment);
+         ++end) {
       Query query = sight(member(end), segment, layer.rule.window);
       float* summary = summaries + (end - tile.members.begin) * layer.token_floats;
       for (int i = 0; i < layer.group && size_of(query.keys) > 0; ++i) {

@@ -56,19 +56,25 @@ class Attention {
   void find_slabs(const Layer& layer, Cursor cursor,
                   const std::byte* (&slabs)[kSegmentPages]) const;
   Query sight(const Token& token, int segment, int window) const;
-  bool share_pages(const Token& a, const Token& b, int segment) const;
+  bool share_pages(const Layer& layer, const Token& a, const Token& b, int segment) const;
+  const std::vector<int>& pages_of(const AttentionLayer& layer, const Token& token) const {
+    return batch_->page_table(token.sequence, layer.cache.layer_group);
+  }
   const Token& member(int index) const { return batch_->tokens[order_[index]]; }
 
   const Kernels& kernels_;
   const int tile_tokens_;  // that a segment serves, once it is fetched
   ThreadPool& pool_;
   const Batch* batch_ = nullptr;
+  std::vector<int> first_pages_;  // each sequence's first that is not freed
   std::vector<int> order_;
   std::vector<QueryTile> tiles_;
   std::vector<int> segment_tiles_;  // the tile of each segment, all tiles in a row
   size_t slots_ = 0;
   std::vector<Workspace> workspaces_;
   Scratch<float> segment_summaries_;
+  // Zeros, read in place of a freed page. Its keys weigh nothing, but 0 * NaN would not be 0.
+  std::vector<std::byte> blank_slab_;
 };
 
 }  // namespace plancha

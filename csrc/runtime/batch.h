@@ -19,7 +19,7 @@ using Adapter = std::vector<LowRank>;
 struct Token {
   int id;
   int position;
-  int sequence;  // an index into Batch::page_tables
+  int sequence;
 };
 
 struct Bias {
@@ -62,12 +62,16 @@ struct Retention {
 
 struct Batch {
   std::vector<Token> tokens;
-  std::vector<std::vector<int>> page_tables;
+  std::vector<std::vector<int>> page_tables;  // [sequence][layer group]; -1 is a freed page
   std::vector<LogitsRequest> logits_requests;
   std::vector<std::pair<int, int>> page_copies;
   std::vector<const Adapter*> adapters = {};  // each sequence's, or null; empty if none has one
   std::vector<Retention> retentions = {};     // each sequence's; empty if all keep everything
+  int groups = 1;
 
+  const std::vector<int>& page_table(int sequence, int group) const {
+    return page_tables[size_t(sequence) * groups + group];
+  }
   const Retention& retention(int sequence) const {
     static constexpr Retention kEverything;
     return retentions.empty() ? kEverything : retentions[sequence];

@@ -42,7 +42,8 @@ void Fetcher::run(const Batch& batch, const AttentionLayer& layer, const Sketch&
     const Token& first = batch.tokens[run.begin];
     const Retention& retention = batch.retention(first.sequence);
     Workspace& work = workspaces_[thread];
-    const Task task{layer, sketch, batch.page_tables[first.sequence], index / count, work};
+    const Task task{layer, sketch, batch.page_table(first.sequence, layer.cache.layer_group),
+                    index / count, work};
 
     const int tokens = run.end - run.begin;
     const int exact =

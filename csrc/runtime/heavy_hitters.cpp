@@ -133,7 +133,8 @@ void HeavyHitters::run(const Batch& batch, const AttentionLayer& layer, const st
     const Range run = runs[task % count];
     const int index = task / count, sequence = batch.tokens[run.begin].sequence;
     const Retention& retention = batch.retention(sequence);
-    Head head(layer, batch.page_tables[sequence], index, workspaces_[thread]);
+    Head head(layer, batch.page_table(sequence, layer.cache.layer_group), index,
+              workspaces_[thread]);
     for (int row = run.begin, tokens = 0; row < run.end; row += tokens) {
       const int position = batch.tokens[row].position, slot = slot_of(retention, position);
       tokens = std::clamp(uncut_of(retention) - position, 1, std::min(kTogether, run.end - row));

@@ -20,6 +20,7 @@ struct LayerCache {
   int heads, head_dim;
   const float* mean_keys = nullptr;  // to subtract: [head][dim]
   const float* centroids = nullptr;  // [head][key, value][kCentroids][dim]
+  int layer_group = 0;               // whose page table it uses
 
   int token_bytes() const { return format->token_bytes(head_dim); }
   std::byte* slab(int page, int head) const {

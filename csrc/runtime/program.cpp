@@ -171,6 +171,7 @@ void Program::check(const Batch& batch) const {
   const auto check_page = [&](int id) { require(id >= 0 && id < pages_.pages, "no such page"); };
   require(std::max(batch.tokens.size(), batch.logits_requests.size()) <= size_t(max_tokens_),
           "the batch is too large");
+  require(batch.tokens.empty() || batch.groups >= layer_groups_, "a layer group has no page table");
   for (const auto& [prompt, recent, chosen, share, margin] : batch.retentions)
     require(prompt > 0 && recent >= 0 && chosen >= 0 && chosen <= kMaxSize - recent && share >= 0 &&
                 share <= 1,
@@ -180,13 +181,22 @@ void Program::check(const Batch& batch) const {
     require(token.position < positions_, "a position has no embedding");
     const Retention& retention = batch.retention(token.sequence);
     const int slot = evicts_ ? HeavyHitters::slot_of(retention, token.position) : token.position;
-    require(slot >= 0 && size_t(slot / kPageTokens) < batch.page_tables[token.sequence].size(),
-            "a token has no page");
+    for (int group = 0; group < batch.groups; ++group) {
+      const std::vector<int>& pages = batch.page_table(token.sequence, group);
+      require(
+          slot >= 0 && size_t(slot / kPageTokens) < pages.size() && pages[slot / kPageTokens] >= 0,
+          "a token has no page");
+      require(!reads_every_page_ || !std::count(&pages[0], &pages[slot / kPageTokens], -1),
+              "a token needs a page that was freed");
+    }
   }
-  for (const std::vector<int>& pages : batch.page_tables) std::ranges::for_each(pages, check_page);
+  for (const std::vector<int>& pages : batch.page_tables)
+    for (int page : pages)
+      if (page != -1) check_page(page);
   for (const auto& [from, to] : batch.page_copies) check_page(from), check_page(to);
-  require(batch.adapters.empty() || batch.adapters.size() == batch.page_tables.size(),
-          "the adapters do not match the sequences");
+  require(
+      batch.adapters.empty() || batch.adapters.size() * batch.groups == batch.page_tables.size(),
+      "the adapters do not match the sequences");
   for (const Adapter* adapter : batch.adapters)
     if (adapter) adapters_.check(*adapter);
   for (const LogitsRequest& wanted : batch.logits_requests) {

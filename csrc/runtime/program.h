@@ -26,6 +26,7 @@ struct CacheSpec {
   size_t offset;                          // within a page
   std::span<const float> mean_keys = {};  // as in LayerCache
   std::span<const float> centroids = {};
+  int layer_group = 0;
 };
 
 struct AttentionCall {
@@ -105,6 +106,8 @@ class Program {
   const int max_tokens_;
   const PagePool pages_, slow_pages_;
   bool evicts_ = false;
+  bool reads_every_page_ = false;  // up to a token's own, so none of those may be freed
+  int layer_groups_ = 1;
   int vocabulary_ = 0;
   int positions_ = kMaxSize;
   const Schedule schedule_;

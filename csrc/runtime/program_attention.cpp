@@ -4,7 +4,7 @@
 namespace plancha {
 
 LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int heads, size_t trailer) {
-  const auto& [format, head_dim, offset, mean_keys, centroids] = spec;
+  const auto& [format, head_dim, offset, mean_keys, centroids, layer_group] = spec;
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 256 dimensions");
   const size_t slab_bytes = size_t(format->token_bytes(head_dim)) * kPageTokens + trailer;
   require(offset % 4 == 0 && offset + heads * slab_bytes <= pool.page_bytes,
@@ -14,8 +14,8 @@ LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int head
               centroids.size() == (format->has_centroids ? 2 * kCentroids * width : 0),
           "the calibration does not fit the layer");
   const auto or_null = [](std::span<const float> x) { return x.empty() ? nullptr : x.data(); };
-  return {format, pool.data + offset, pool.page_bytes,    slab_bytes,
-          heads,  head_dim,           or_null(mean_keys), or_null(centroids)};
+  return {format,   pool.data + offset, pool.page_bytes,    slab_bytes, heads,
+          head_dim, or_null(mean_keys), or_null(centroids), layer_group};
 }
 
 AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, size_t trailer) {
@@ -25,6 +25,8 @@ AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, s
               values.width == keys.width && out.width == queries.width &&
               pool.pages == pages_.pages,
           "attention's inputs do not fit together");
+  require(spec.layer_group >= 0 && spec.layer_group < kMaxSize, "no such layer group");
+  layer_groups_ = std::max(layer_groups_, spec.layer_group + 1);
   const LayerCache cache = locate(pool, spec, keys.width / spec.head_dim, trailer);
   encoded_.reserve(size_t(max_tokens_) * cache.heads * cache.token_bytes());
   return {cache, rule, queries, out};
@@ -36,7 +38,8 @@ void Program::attend(const AttentionCall& call) {
   unfused_.push_back([=, this](const Step& step, int row) {
     const LayerCache& cache = layer.cache;
     const Token& token = step.batch.tokens[row];
-    const int page = step.batch.page_tables[token.sequence][token.position / kPageTokens];
+    const int page =
+        step.batch.page_table(token.sequence, cache.layer_group)[token.position / kPageTokens];
     std::byte* encoded = encoded_.data() + row * cache.heads * size;
     cache.encode(kernels_, call.keys[row], call.values[row], encoded, size);
     for (int head = 0; head < cache.heads; ++head)
@@ -51,7 +54,7 @@ void Program::attend_heavy_hitters(const AttentionCall& call) {
   require(call.rule.window == INT32_MAX, "heavy hitters cannot have a window");
   const AttentionLayer layer = admit(call, pages_, sizeof(HeavyHitters::Ledger));
   const size_t size = layer.cache.token_bytes();
-  evicts_ = true;
+  evicts_ = reads_every_page_ = true;
   unfused_.push_back([=, this](const Step&, int row) {
     layer.cache.encode(kernels_, call.keys[row], call.values[row],
                        encoded_.data() + row * layer.cache.heads * size, size);
@@ -65,6 +68,7 @@ void Program::attend_fetched(const AttentionCall& call, CacheSpec spec,
                              std::span<const float> basis) {
   require(call.rule.window == INT32_MAX, "fetching cannot have a window");
   const AttentionLayer layer = admit(call, slow_pages_);
+  reads_every_page_ = true;
   require(basis.empty() || basis.size() == size_t(call.keys.width) * spec.head_dim,
           "the basis does not fit the layer");
   const Sketch sketch{locate(pages_, spec, basis.empty() ? 0 : layer.cache.heads),
@@ -72,7 +76,8 @@ void Program::attend_fetched(const AttentionCall& call, CacheSpec spec,
   unfused_.push_back([=, this](const Step& step, int row) {
     const Token& token = step.batch.tokens[row];
     fetcher_.store(layer.cache, sketch, call.keys[row], call.values[row],
-                   step.batch.page_tables[token.sequence][token.position / kPageTokens],
+                   step.batch.page_table(token.sequence,
+                                         layer.cache.layer_group)[token.position / kPageTokens],
                    token.position % kPageTokens);
   });
   add_stage({"attention", [=, this](Step& step) { fetcher_.run(step.batch, layer, sketch); },

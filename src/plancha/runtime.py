@@ -32,7 +32,7 @@ from plancha.graph.ops import Model
 from plancha.kv.config import CacheConfig
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
-from plancha.kv.manager import KvCacheManager
+from plancha.kv.manager import KvCacheManager, pages_needed
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool
@@ -126,7 +126,7 @@ class Runtime:
             _open_tiers(tiers, cache, pool, cast(LocalBackend, backend), folder, listener)
         engine = Engine(
             backend,
-            KvCacheManager(pool, (None,), cache, tiers, events),
+            KvCacheManager(pool, backend.windows, cache, tiers, events),
             scheduler,
             vocab_size=model.network.vocab_size,
             max_model_len=loaded.context,
@@ -219,6 +219,7 @@ def workload_of(config: Config) -> Workload:
         gpu_memory_utilization=cache.gpu_memory_utilization,
         kv_disk_bytes=cache.kv_disk_bytes,
         slow_folder=folder if cache.has_slow_tier else None,
+        pages_needed=pages_needed,
     )
 
 
@@ -281,7 +282,8 @@ def _open_host(backend: "TorchBackend", size: int) -> HostStore:
             f"and the {format_bytes(most)} of memory that is available"
         )
     backend.cache.allocate_host(slots := size // backend.page_bytes)
-    logger.info("Host tier: %s (%d tokens)", format_bytes(size), slots * backend.page_tokens)
+    tokens = slots // len(backend.windows) * backend.page_tokens
+    logger.info("Host tier: %s (%d tokens)", format_bytes(size), tokens)
     if slots <= backend.pages:
         logger.warning("The host tier copies the pool, so it adds little unless it is the larger")
     return HostStore(slots, backend.cache)

@@ -6,6 +6,7 @@ import pytest
 from plancha import _native
 from plancha.backends import kv_layout
 from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, pack_biases
+from plancha.backends.calibration import CENTROIDS
 from plancha.kv.retention import Retention
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
@@ -68,25 +69,30 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
 @pytest.mark.parametrize(
     ("batch", "complaint"),
     [
-        (Batch([Chunk([300], 0, [0])], []), "no such token"),
-        (Batch([Chunk([-1], 0, [0])], []), "no such token"),
-        (Batch([Chunk([5], 0, [80])], []), "no such page"),
-        (Batch([Chunk([5], 32, [0])], []), "has no page"),
-        (Batch([Chunk([5], -1, [0])], []), "has no page"),
-        (Batch([Chunk([5, 5], 2**31 - 1, [0])], []), "no embedding"),
-        (Batch([Chunk([5], 0, [0], retention=Retention(1, 2**31 - 2))], []), "bad retention"),
-        (Batch([Chunk([5] * 257, 0, range(9))], []), "too large"),
-        (Batch([Chunk([5], 0, [0])], [], [(0, 80)]), "no such page"),
-        (Batch([Chunk([5], 0, [0])], [LogitsRequest(0, allowed=b"1")]), "mask is too short"),
-        (Batch([Chunk([5], 0, [0])], [LogitsRequest(1)]), "has no token"),
-        (Batch([Chunk([5], 0, [0])], [LogitsRequest(0, token=300)]), "no such token"),
+        (Batch([Chunk([300], 0, [[0]])], []), "no such token"),
+        (Batch([Chunk([-1], 0, [[0]])], []), "no such token"),
+        (Batch([Chunk([5], 0, [[80]])], []), "no such page"),
+        (Batch([Chunk([5], 32, [[0]])], []), "has no page"),
+        (Batch([Chunk([5], 0, [[-1]])], []), "has no page"),
+        (Batch([Chunk([5], 32, [[-2, 0]])], []), "no such page"),
+        (Batch([Chunk([5], 0, [])], []), "no page table"),
+        (Batch([Chunk([5], 0, [[0]]), Chunk([5], 0, [[1], [2]])], []), "no page table"),
+        (Batch([Chunk([5], -1, [[0]])], []), "has no page"),
+        (Batch([Chunk([5, 5], 2**31 - 1, [[0]])], []), "no embedding"),
+        (Batch([Chunk([5], 0, [[0]], retention=Retention(1, 2**31 - 2))], []), "bad retention"),
+        (Batch([Chunk([5] * 257, 0, [range(9)])], []), "too large"),
+        (Batch([Chunk([5], 0, [[0]])], [], [(0, 80)]), "no such page"),
+        (Batch([Chunk([5], 0, [[0]])], [LogitsRequest(0, allowed=b"1")]), "mask is too short"),
+        (Batch([Chunk([5], 0, [[0]])], [LogitsRequest(1)]), "has no token"),
+        (Batch([Chunk([5], 0, [[0]])], [LogitsRequest(0, token=300)]), "no such token"),
         (
-            Batch([Chunk([5], 0, [0])], [LogitsRequest(0, Sampling(), banned=[300])]),
+            Batch([Chunk([5], 0, [[0]])], [LogitsRequest(0, Sampling(), banned=[300])]),
             "no such token",
         ),
         (
             Batch(
-                [Chunk([5], 0, [0])], [LogitsRequest(0, Sampling(logit_bias=pack_biases({300: 1})))]
+                [Chunk([5], 0, [[0]])],
+                [LogitsRequest(0, Sampling(logit_bias=pack_biases({300: 1})))],
             ),
             "no such token",
         ),
@@ -95,6 +101,12 @@ def test_stale_nans_in_a_page_change_nothing(tiny_model, instruction_set):
 def test_a_bad_batch_is_an_error_not_a_crash(tiny_model, batch, complaint):
     with pytest.raises(ValueError, match=complaint):
         native(open_model(tiny_model)).run(batch)
+
+
+def test_heavy_hitters_refuse_a_freed_page_that_they_would_read(tiny_model):
+    backend = native(open_model(tiny_model), layout=kv_layout.KvLayout(policy="h2o"))
+    with pytest.raises(ValueError, match="page that was freed"):
+        backend.run(Batch([Chunk([5], 32, [[-1, 0]])], []))
 
 
 def test_a_size_that_would_overflow_is_refused():
@@ -108,4 +120,4 @@ def test_the_vocabulary_cannot_outgrow_its_embedding(tiny_model):
 
 
 def test_the_kernels_are_built_for_the_layouts_constants():
-    assert (_native.PAGE_TOKENS, _native.CENTROIDS) == (kv_layout.PAGE_TOKENS, kv_layout.CENTROIDS)
+    assert (_native.PAGE_TOKENS, _native.CENTROIDS) == (kv_layout.PAGE_TOKENS, CENTROIDS)

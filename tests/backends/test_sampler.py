@@ -36,7 +36,7 @@ class Lookup:
 def sampler(instruction_set=INSTRUCTION_SETS[0]):
     backend = native(Lookup(), instruction_set, max_tokens=4000)
     return lambda row, requests, position=1: backend.run(
-        Batch([Chunk([row], position - 1, [0])], requests)
+        Batch([Chunk([row], position - 1, [[0]])], requests)
     )
 
 

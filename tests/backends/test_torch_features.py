@@ -246,6 +246,6 @@ def test_a_step_leaves_nothing_behind_on_the_host(tmp_path, name):
     model = open_model(write_architecture(tmp_path, name))
     program = TorchProgram(record(model), device, KvLayout(KV_FORMATS["k8v4"]))
     program.cache.allocate(2)
-    step = Step.of(Batch([Chunk([5] * 20, 30, [1, 0])], [LogitsRequest(19)]), 1, device.target)
+    step = Step.of(Batch([Chunk([5] * 20, 30, [[1, 0]])], [LogitsRequest(19)]), 1, device.target)
     logits, _ = program.run(step)
     assert logits.is_meta and logits.shape == (1, model.vocab_size)

@@ -11,9 +11,11 @@ INSTRUCTION_SETS = instruction_sets()
 def native(
     model, instruction_set=INSTRUCTION_SETS[0], threads=2, pages=80, max_tokens=256, layout=None
 ):
+    """It has so many pages for each layer group."""
+    plan = CpuPlan(record(model), layout)
     return CpuBackend(
-        CpuPlan(record(model), layout),
-        pages=pages,
+        plan,
+        pages=pages * len(plan.kv.windows),
         max_tokens=max_tokens,
         threads=threads,
         instruction_set=instruction_set,

@@ -63,7 +63,7 @@ def trace_steps(config, weights, dtype, cache, sizes=(1, 40, 3000)):
     program = TorchProgram(record(model), device, KvLayout(KV_FORMATS[cache]))
     program.cache.allocate(100)
     for rows in sizes:
-        batch = Batch([Chunk([0] * rows, 0, range(100))], [LogitsRequest(0)])
+        batch = Batch([Chunk([0] * rows, 0, [range(100)])], [LogitsRequest(0)])
         program.run(Step.of(batch, program.tile_tokens, device.target))
 
 

@@ -258,7 +258,7 @@ def experts_spoil_no_neighbour(subject):
     def sample():
         backend = subject.open(Recipe(lambda ops, x: ops.experts(x, mixture, x), (x,)), pages=1)
         with np.errstate(all="ignore"):
-            return backend.run(Batch([Chunk([0] * len(x), 0, [0])], logits_requests))
+            return backend.run(Batch([Chunk([0] * len(x), 0, [[0]])], logits_requests))
 
     sound = sample()
     x[7:, 5] = torch.nan
@@ -346,17 +346,44 @@ def attend_in_a_mixed_batch_and_select(subject):
     inputs, state = heads_of(290, 2, 1, 32), AttentionState(1, 32, 0.2)
     backend = subject.open(Recipe(lambda ops, *x: ops.attend(*x, state), inputs), pages=14)
     first = [9, 3, 1, 7, 5, 0, 2, 4, 6]
-    backend.run(Batch([Chunk([0] * 256, 0, first)], []))
-    backend.run(Batch([Chunk([0] * 14, 256, first)], []))
+    backend.run(Batch([Chunk([0] * 256, 0, [first])], []))
+    backend.run(Batch([Chunk([0] * 14, 256, [first])], []))
     chunks = [
-        Chunk([0], 270, first),
-        Chunk([0] * 40, 0, [11, 10]),
-        Chunk([0] * 25, 265, [*first[:-1], 13, 12]),
+        Chunk([0], 270, [first]),
+        Chunk([0] * 40, 0, [[11, 10]]),
+        Chunk([0] * 25, 265, [[*first[:-1], 13, 12]]),
     ]
     rows = [0, 1, 40, 40, 41, 65]
     backend.run(Batch(chunks, [LogitsRequest(row) for row in rows], [(first[-1], 13)]))
     expected = attention(*inputs, state)[[270, 0, 39, 39, 265, 289]]
     assert_close(backend.logits[: len(rows)], expected, subject.attention_error)
+
+
+@case()
+def attend_in_layer_groups(subject):
+    """The sliding layers' passed pages are freed, and then filled with NaNs by another sequence."""
+    inputs = heads_of(300, 2, 1, 32)
+    states = [AttentionState(1, 32, 0.2, window) for window in (40, None, 40)]
+    layers = [[x.roll(layer, 2) for x in inputs] for layer in range(3)]
+    expected = sum(attention(*each, state) for each, state in zip(layers, states, strict=True))
+    spoilt = [torch.cat([x, torch.full_like(x, torch.nan)]) for each in layers for x in each]
+
+    def compute(ops, *x):
+        first, second, third = (ops.attend(*x[3 * at : 3 * at + 3], states[at]) for at in range(3))
+        return ops.add(ops.add(first, second), third)
+
+    backend = subject.open(Recipe(compute, spoilt), pages=11)
+    assert backend.windows == [None, 40, 40]
+    tables = [[*range(22, 32)], [*range(0, 20, 2)], [*range(1, 20, 2)]]
+    backend.run(Batch([Chunk([0] * 230, 0, tables)], []))
+    for table in tables[1:]:
+        for page in table[:5]:
+            with np.errstate(all="ignore"):
+                backend.run(Batch([Chunk([0] * 32, 320, [[page] * 11] * 3)], []))
+        table[:5] = [-1] * 5
+    backend.run(Batch([], [], [(0, backend.pages - 1)]))
+    backend.run(Batch([Chunk([0] * 70, 230, tables)], [LogitsRequest(row) for row in range(70)]))
+    assert_close(backend.logits[:70], expected[230:], subject.attention_error)
 
 
 @case()
@@ -366,8 +393,8 @@ def attend_far(subject):
     backend = subject.open(Recipe(lambda ops, *x: ops.attend(*x, state), inputs), pages=140)
     pages, hurry = list(range(140)), PrefixSliding(1, recent=1)
     for start in range(0, 4390, 256):
-        backend.run(Batch([Chunk([0] * min(256, 4390 - start), start, pages, None, hurry)], []))
-    backend.run(Batch([Chunk([0] * 10, 4390, pages)], [LogitsRequest(row) for row in range(10)]))
+        backend.run(Batch([Chunk([0] * min(256, 4390 - start), start, [pages], None, hurry)], []))
+    backend.run(Batch([Chunk([0] * 10, 4390, [pages])], [LogitsRequest(row) for row in range(10)]))
     expected = attention(inputs[0][-10:], *inputs[1:], state)
     assert_close(backend.logits[:10], expected, subject.attention_error)
 
@@ -405,7 +432,7 @@ def sampling(subject):
         for row in range(ROWS)
     ]
     backend = subject.open(Recipe(lambda ops, x: x, (logits,)), pages=3)
-    results = backend.run(Batch([Chunk([0] * ROWS, 0, [0, 1, 2])], logits_requests))
+    results = backend.run(Batch([Chunk([0] * ROWS, 0, [[0, 1, 2]])], logits_requests))
     for wanted, actual in zip(logits_requests, results, strict=True):
         expected = sample_token(logits[wanted.row].float().numpy(), wanted, wanted.row + 1)
         ours, theirs = (
@@ -463,3 +490,26 @@ def attend_to_a_prompt_and_a_window(subject):
     compute = lambda ops, *inputs: ops.attend(*inputs, state)  # noqa: E731
     layout, error = KvLayout(policy="prefix-sliding"), subject.attention_error
     check(subject, compute, inputs, expected, error, layout, (200, 1, 119), retention=retention)
+
+
+@case({"dense": {"name": "float16"}, "coded": {"name": "int8"}}, SERVING_CASES)
+def attend_across_freed_pages(subject, name):
+    """Prefix-sliding frees pages amid those that it reads. No page that is left over may count."""
+    inputs, state = heads_of(250, 2, 1, 32), AttentionState(1, 32, 0.2)
+    spoilt = [torch.cat([x, torch.full_like(x, torch.nan)]) for x in inputs]
+    layout, retention = KvLayout(KV_FORMATS[name], "prefix-sliding"), PrefixSliding(20, recent=50)
+    model = Recipe(lambda ops, *x: ops.attend(*x, state), spoilt)
+    backend, pages = subject.open(model, pages=10, layout=layout), [*range(1, 9)]
+
+    def logits(start, end, table):
+        rows = range(end - start)
+        chunk = Chunk([0] * len(rows), start, [table], None, retention)
+        backend.run(Batch([chunk], [LogitsRequest(row) for row in rows]))
+        return backend.logits[: len(rows)].copy()
+
+    logits(0, 220, pages)
+    expected = logits(220, 250, pages)
+    for page in (0, *pages[1:5], 9):
+        assert np.isnan(logits(256, 288, [page] * 9)).all()
+    pages[1:5] = [-1] * 4
+    assert logits(220, 250, pages).tobytes() == expected.tobytes()

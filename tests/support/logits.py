@@ -4,8 +4,9 @@ from itertools import cycle
 
 import numpy as np
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, tables_of
 from plancha.backends.reference import ReferenceBackend
+from plancha.graph.layer_groups import layer_groups
 from plancha.graph.ops import record
 from plancha.models import build_model
 from plancha.weights.checkpoint import open_checkpoint
@@ -16,7 +17,8 @@ def open_model(path, quantization=None):
 
 
 def reference(model, pages=80):
-    return ReferenceBackend(record(model), pages)
+    graph = record(model)
+    return ReferenceBackend(graph, pages * len(layer_groups(graph)))
 
 
 def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
@@ -24,12 +26,13 @@ def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
 
     `chunk` is a size, or several that take turns.
     """
-    pages, rows, start = list(reversed(range(backend.pages))), [], 0
+    groups, rows, start = len(backend.windows), [], 0
+    tables = tables_of(range(backend.pages // groups)[::-1], groups)
     sizes = cycle(np.atleast_1d(chunk).tolist())
     while piece := tokens[start : start + next(sizes)]:
         backend.run(
             Batch(
-                [Chunk(piece, start, pages, adapter, retention)],
+                [Chunk(piece, start, tables, adapter, retention)],
                 [LogitsRequest(row) for row in range(len(piece))],
             )
         )

@@ -3,6 +3,7 @@
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 
 from plancha.backends.cluster.runner import ModelRunner
@@ -15,7 +16,8 @@ class LocalCluster:
     page_tokens = 32
 
     def __init__(self, model, pages, **options):
-        self.config, self.pages = Config.of(**options), pages
+        """It has so many pages for each layer group."""
+        self.config = Config.of(**options)
         device = self.config.device
         stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
         workload, token = workload_of(self.config), os.urandom(32)
@@ -23,6 +25,8 @@ class LocalCluster:
             [ModelRunner(model, workload, stage, rank, "127.0.0.1") for rank in range(ranks)]
             for stage in range(stages)
         ]
+        self.windows = self.stages[0][0].plan.kv.windows
+        self.pages = pages * len(self.windows)
         self.threads = ThreadPoolExecutor(ranks)
         for stage in self.stages:
             addresses = [runner.process_group.address for runner in stage]
@@ -31,7 +35,7 @@ class LocalCluster:
             ]
             [join.result() for join in joins]
         for runner in itertools.chain(*self.stages):
-            runner.load(pages, 1, INSTRUCTION_SETS[0])
+            runner.load(self.pages, 1, INSTRUCTION_SETS[0])
         self.depth = len(self.stages)
         self.most_in_flight = self.in_flight = 0
 
@@ -48,7 +52,7 @@ class LocalCluster:
 
     def submit(self, batch):
         """It runs when it is waited for, which is as late as a real one could."""
-        chunks = [replace(chunk, pages=list(chunk.pages)) for chunk in batch.chunks]
+        chunks = [replace(chunk, page_tables=deepcopy(chunk.page_tables)) for chunk in batch.chunks]
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
 

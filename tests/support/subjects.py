@@ -28,7 +28,8 @@ REFERENCE = Subject(lambda model, pages, layout=None: reference(model, pages), s
 
 
 def on_torch(model, device, pages=80, layout=None):
-    backend = TorchBackend(TorchProgram(record(model), device, layout), pages=pages, threads=2)
+    program = TorchProgram(record(model), device, layout)
+    backend = TorchBackend(program, pages=pages * len(program.cache.windows), threads=2)
     for layer in backend.cache.layers:
         layer.memory.fill_(255)  # NaNs, to show any reading of a slot that was not written
     return backend

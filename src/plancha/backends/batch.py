@@ -41,9 +41,16 @@ class Chunk:
 
     tokens: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]  # the sequence's, from position 0
+    # The sequence's pages in each layer group, from position 0.
+    # -1 is a page that was freed, as none of these tokens can see it.
+    page_tables: Sequence[Sequence[int]]
     adapter: object = None  # from `prepare_adapter`
     retention: Retention | None = None
+
+
+def tables_of(pages: Sequence[int], groups: int) -> list[list[int]]:
+    """Page tables for a chunk made by hand. Each of `pages` stands for one in every group."""
+    return [[page * groups + group for page in pages] for group in range(groups)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +134,10 @@ class Backend(Protocol):
 
     @property
     def page_tokens(self) -> int: ...
+
+    @property
+    def windows(self) -> Sequence[int | None]:
+        """Each layer group's, or None for full attention."""
 
     @property
     def layers(self) -> Sequence[Linear]:

@@ -1,6 +1,6 @@
 """What the runtime asks of a kind of back end, and what it gets."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -31,6 +31,9 @@ class Workload:
     gpu_memory_utilization: float | None
     kv_disk_bytes: int
     slow_folder: Path | None  # for the part of each page that a policy keeps on the disk
+    # The most that the cache manager gives one sequence. It takes the layer groups' windows, and
+    # the tokens in the context, in a step and in a page.
+    pages_needed: Callable[[Sequence[int | None], int, int, int], int]
 
     @property
     def step_tokens(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from plancha.backends.batch import Batch, Chunk, Sample
 from plancha.backends.reference_sampler import sample_token
 from plancha.graph import nodes
+from plancha.graph.layer_groups import layer_groups
 from plancha.graph.layers import Activation, AttentionState, Linear
 from plancha.graph.nodes import Graph, Node, Value
 from plancha.graph.passes import last_uses
@@ -27,6 +28,9 @@ class ReferenceBackend:
         self.pages = pages
         self.page_tokens = page_tokens
         self.logits = np.empty((0, graph.vocab_size), np.float32)  # that the last step wanted
+        groups = layer_groups(graph)
+        self.windows = [group.window for group in groups]
+        self._groups = {layer: at for at, group in enumerate(groups) for layer in group.layers}
         self._graph = graph
         self._values = cache(Tensor.values)
         self._caches: dict[AttentionState, Floats] = {}
@@ -106,12 +110,16 @@ class ReferenceBackend:
         kv, out = self._caches[state], np.empty_like(queries)
         for chunk, rows in self._chunk_rows():
             positions = np.arange(chunk.start + len(chunk.tokens))
-            pages = np.array(chunk.pages)[positions // self.page_tokens]
+            pages = np.array(chunk.page_tables[self._groups[node.layer]])[
+                positions // self.page_tokens
+            ]
             slots, new = positions % self.page_tokens, positions[chunk.start :]
             fresh = np.stack([keys[rows], values[rows].astype(np.float16)], axis=1)
             kv[pages[new], slots[new]] = fresh.reshape(len(new), 2, *heads)
             # Axes from here on: KV head, query head within its group, token, dimension or key.
-            seen = kv[pages, slots].transpose(1, 2, 0, 3)[:, :, None]
+            seen = kv[pages, slots]
+            seen[pages < 0] = 0
+            seen = seen.transpose(1, 2, 0, 3)[:, :, None]
             grouped = queries[rows].reshape(len(new), state.kv_heads, -1, state.head_dim)
             scores = grouped.transpose(1, 2, 0, 3) @ seen[0].swapaxes(-1, -2) * state.scale
             ages = new[:, None] - positions

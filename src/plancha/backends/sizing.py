@@ -1,9 +1,11 @@
 """How large a KV cache, and so how long a context, the memory allows."""
 
 import logging
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from plancha.backends.batch import Backend
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.loading import Workload
 from plancha.errors import ModelError
@@ -32,7 +34,9 @@ class Room(NamedTuple):
     promised: int = 0  # to other models
 
 
-def size_pool(max_positions: int, needs: Needs, room: Room, workload: Workload) -> tuple[int, int]:
+def size_pool(
+    max_positions: int, windows: Sequence[int | None], needs: Needs, room: Room, workload: Workload
+) -> tuple[int, int]:
     """The number of KV pages and the context length."""
     context = workload.max_model_len or max_positions
     if context > max_positions:
@@ -50,14 +54,13 @@ def size_pool(max_positions: int, needs: Needs, room: Room, workload: Workload) 
             f"of memory that is available{others}"
         )
 
-    context_pages = -(-context // PAGE_TOKENS)
+    def pages_for(tokens: int) -> int:
+        return workload.pages_needed(windows, tokens, workload.step_tokens, PAGE_TOKENS)
+
+    context_pages = pages_for(context)
     if kv_bytes is None:
         # The share gives way to one whole context, if the user has asked for that length.
-        least = (
-            min(context_pages * needs.page_bytes, spare)
-            if workload.max_model_len
-            else needs.page_bytes
-        )
+        least = min(spare, pages_for(workload.max_model_len or 1) * needs.page_bytes)
         kv_bytes = spare if workload.gpu_memory_utilization else max(int(spare * _KV_SHARE), least)
     tiers = [("KV cache", kv_bytes, needs.page_bytes)]
     if slow_bytes := needs.slow_page_bytes:
@@ -69,18 +72,20 @@ def size_pool(max_positions: int, needs: Needs, room: Room, workload: Workload) 
         f"a context of {context} tokens needs {format_bytes(context_pages * page_bytes)} "
         f"of {what}, but there is {format_bytes(size)}"
     )
-    if workload.max_model_len or not pages:
+    fitting = bisect_right(range(1, context), pages, key=pages_for)
+    if workload.max_model_len or not fitting:
         raise ModelError(shortage)
-    logger.warning("Lowering max_model_len to %d: %s", pages * PAGE_TOKENS, shortage)
-    return pages, pages * PAGE_TOKENS
+    logger.warning("Lowering max_model_len to %d: %s", fitting, shortage)
+    return pages, fitting
 
 
-def log_memory(needs: Needs, formats: Iterable[str], pages: int, context: int) -> None:
+def log_memory(needs: Needs, formats: Iterable[str], backend: Backend, context: int) -> None:
+    """The cache's tokens are those that it holds in every layer, passed windows included."""
     logger.info(
         "Memory: %s of weights (%s), and up to %s of KV cache (%d tokens); context: %d tokens",
         format_bytes(needs.weight_bytes),
         ", ".join(sorted(set(formats))),
-        format_bytes(pages * needs.page_bytes),
-        pages * PAGE_TOKENS,
+        format_bytes(backend.pages * needs.page_bytes),
+        backend.pages // len(backend.windows) * PAGE_TOKENS,
         context,
     )

@@ -157,11 +157,13 @@ def _measure(
 
     engine, backend = generator.engine, cast(CpuBackend, generator.engine.backend)
     allowed = options["threads"] or machine.usable_threads()
+    # The simulation has one page table, and so frees no sliding layer's pages.
+    page_bytes = backend.page_bytes * len(backend.windows)
     schedules = (replace(backend.schedule, thread_percent=percent) for percent in (100, 50, 25))
     for threads, schedule in {each.threads(allowed): each for each in schedules}.items():
         backend.use(schedule)
-        pages = memory // backend.page_bytes if memory else backend.pages * threads // allowed
+        pages = (memory or backend.kv_bytes * threads // allowed) // page_bytes
         replica = Replica(StepModel.measure(engine), pages)
         yield Setup(
-            options["quantization"], options["kv_cache_dtype"], threads, backend.page_bytes, replica
+            options["quantization"], options["kv_cache_dtype"], threads, page_bytes, replica
         )

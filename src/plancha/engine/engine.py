@@ -180,8 +180,8 @@ class Engine:
                 wanted += checks[: len(drafts)]
             tokens = request.tokens[request.computed : end] + drafts
             adapter = request.adapter and request.adapter.prepared
-            pages = [max(page, 0) for page in request.tables[0].pages]
-            chunks.append(Chunk(tokens, request.computed, pages, adapter, request.retention))
+            tables = [table.pages for table in request.tables]
+            chunks.append(Chunk(tokens, request.computed, tables, adapter, request.retention))
             launch.scheduled.append(_Scheduled(request, end, len(own), drafts, request.preemptions))
             launch.tokens += len(tokens)
         return Batch(chunks, wanted, plan.page_copies)

@@ -60,6 +60,10 @@ class KvCacheManager:
         self.restored = 0  # tokens that came from the tiers
         self._size = pool.page_tokens
 
+    def tokens_in(self, pages: int) -> int:
+        """How many tokens so many pages hold in every layer."""
+        return pages // len(self.windows) * self._size
+
     def flush_events(self) -> None:
         if self.events:
             self.events.flush()

@@ -206,8 +206,8 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
             num_running_reqs=running,
             num_waiting_reqs=total - running,
             num_total_reqs=total,
-            num_used_tokens=(pool.pages - pool.available) * pool.page_tokens,
-            max_total_num_tokens=min(pool.pages * pool.page_tokens, 2**31 - 1),
+            num_used_tokens=scheduler.cache.tokens_in(pool.pages - pool.available),
+            max_total_num_tokens=min(scheduler.cache.tokens_in(pool.pages), 2**31 - 1),
             token_usage=pool.usage,
             max_running_requests=scheduler.max_sequences,
         )

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily
 from plancha.engine.engine import Engine
 from plancha.engine.speculation.speculator import SpeculationStats
 from plancha.engine.thread import Step
+from plancha.kv.manager import pages_needed
 from plancha.server.config import ServerConfig
 from plancha.server.request_metrics import RequestMetrics
 from plancha.text.choice import Choice, Delta
@@ -58,14 +59,17 @@ class Metrics:
             "plancha:max_num_seqs", "The batch's limit.", labels, registry=registry
         )
         limit.labels(**labels).set(scheduler.max_sequences)
+        longest = pages_needed(
+            engine.cache.windows, engine.max_model_len, engine.config.step_tokens, pool.page_tokens
+        )
         cache = {
             "engine": "0",
             "block_size": pool.page_tokens,
             "cache_dtype": engine.cache.config.kv_cache_dtype,
             "num_gpu_blocks": pool.pages,
             "enable_prefix_caching": pool.prefix_caching,
-            "kv_cache_size_tokens": pool.pages * pool.page_tokens,
-            "kv_cache_max_concurrency": pool.pages * pool.page_tokens / engine.max_model_len,
+            "kv_cache_size_tokens": engine.cache.tokens_in(pool.pages),
+            "kv_cache_max_concurrency": pool.pages / longest,
         }
         info = prometheus.Gauge("vllm:cache_config_info", "The KV cache.", cache, registry=registry)
         info.labels(**cache).set(1)

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, tables_of
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.engine.engine import Engine
 from plancha.errors import PlanchaError
@@ -43,14 +43,19 @@ def build_batch(engine: Engine, case: Case, seed: int = 0) -> Batch:
     old = min(case.context, engine.max_model_len - count) // size
     shared, own = (old, 1) if case.shares_context else (0, old + -(-count // size))
     needed = shared + own * case.sequences
-    if needed > backend.pages or engine.config.step_tokens < size or engine.max_model_len < size:
+    groups = len(backend.windows)
+    if (
+        needed * groups > backend.pages
+        or engine.config.step_tokens < size
+        or engine.max_model_len < size
+    ):
         raise PlanchaError(
             f"measuring needs a KV cache of {needed * size} tokens, and steps of {size}"
         )
-    backend.run(Batch([Chunk(tokens(size), 0, [0])], []))
-    backend.run(Batch([], [], [(0, page) for page in range(1, needed)]))
+    backend.run(Batch([Chunk(tokens(size), 0, tables_of([0], groups))], []))
+    backend.run(Batch([], [], [(page % groups, page) for page in range(groups, needed * groups)]))
     tables = ([*range(shared), *range(at, at + own)] for at in range(shared, needed, own))
-    chunks = [Chunk(tokens(count), old * size, table) for table in tables]
+    chunks = [Chunk(tokens(count), old * size, tables_of(table, groups)) for table in tables]
     return Batch(
         chunks, [LogitsRequest((index + 1) * count - 1, Sampling()) for index in range(len(chunks))]
     )

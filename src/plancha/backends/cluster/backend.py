@@ -9,9 +9,9 @@ from typing import Any
 import ray
 
 from plancha.backends.batch import Batch, LowRank, Sample
+from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.errors import ModelError, PlanchaError, first_line
-from plancha.graph.layers import Linear
 
 _PING_SECONDS = 0.5
 
@@ -36,9 +36,10 @@ def dismiss(workers: list[Any]) -> None:
 class ClusterBackend:
     page_tokens = PAGE_TOKENS
 
-    def __init__(self, stages: list[list[Any]], pages: int, layers: Sequence[Linear]) -> None:
+    def __init__(self, stages: list[list[Any]], pages: int, whole: CpuPlan) -> None:
         self.pages = pages
-        self.layers = layers
+        self.windows = whole.kv.windows
+        self.layers = whole.layers
         self.stages = stages
         self.depth = len(stages)
         self._failure: str | None = None

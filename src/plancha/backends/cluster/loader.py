@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,6 @@ from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError
 from plancha.files import user_path
 from plancha.graph import parallel
-from plancha.graph.layers import Linear
 from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
@@ -70,7 +68,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     workers = {place: actor.remote() for place in itertools.product(range(stages), range(ranks))}
     close = partial(dismiss, list(workers.values()))
     try:
-        return _start(workers, model, workload, neighbours, whole.layers)._replace(close=close)
+        return _start(workers, model, workload, neighbours, whole)._replace(close=close)
     except BaseException:
         close()
         raise
@@ -81,7 +79,7 @@ def _start(
     model: LoadedModel,
     workload: Workload,
     neighbours: Neighbours,
-    layers: Sequence[Linear],
+    whole: CpuPlan,
 ) -> LoadedBackend:
     from plancha.backends.cluster.backend import ClusterBackend, collect
 
@@ -97,7 +95,7 @@ def _start(
     nodes: dict[str, list[Survey]] = defaultdict(list)
     for survey in surveys.values():
         nodes[survey.node].append(survey)
-    pages, context = min(_size(model, each, workload, neighbours) for each in nodes.values())
+    pages, context = min(_size(model, whole, each, workload, neighbours) for each in nodes.values())
     sets = [survey.instruction_sets for survey in surveys.values()]
     common = [each for each in sets[0] if all(each in others for others in sets)]
     instruction_set = choose_instruction_set(device.instruction_set, common)
@@ -121,7 +119,7 @@ def _start(
     logger.info("Kernels: %s; context: %d tokens", instruction_set, context)
 
     grid = [[workers[stage, rank] for rank in range(ranks)] for stage in range(stages)]
-    backend = ClusterBackend(grid, pages, layers)
+    backend = ClusterBackend(grid, pages, whole)
     kv_bytes = pages * sum(each.needs.page_bytes for each in surveys.values() if _is_here(each))
     return LoadedBackend(
         backend, context, workload.step_tokens, kv_bytes, kv_bytes, failure=backend.failure
@@ -129,11 +127,15 @@ def _start(
 
 
 def _size(
-    model: LoadedModel, node: "list[Survey]", workload: Workload, neighbours: Neighbours
+    model: LoadedModel,
+    whole: CpuPlan,
+    node: "list[Survey]",
+    workload: Workload,
+    neighbours: Neighbours,
 ) -> tuple[int, int]:
     needs = Needs(*map(sum, zip(*(survey.needs for survey in node), strict=True)))
     room = Room(node[0].memory, neighbours.reserved_bytes if _is_here(node[0]) else 0)
-    return size_pool(model.network.max_positions, needs, room, workload)
+    return size_pool(model.network.max_positions, whole.kv.windows, needs, room, workload)
 
 
 def _is_here(survey: "Survey") -> bool:

@@ -62,6 +62,7 @@ class CpuBackend:
         self.pages = pages
         self.kv_bytes = pages * plan.page_bytes
         self.page_bytes = plan.page_bytes
+        self.windows = plan.kv.windows
         self.layers = plan.layers
         self.last_seconds = 0.0  # that the last step spent in native code
         self.schedule_path = schedule_path(plan.matrices, instruction_set, threads)
@@ -76,13 +77,13 @@ class CpuBackend:
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
         self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
-        slow_bytes = pages * plan.kv.slow_page.size
+        slow_bytes = pages * plan.kv.slow_page_bytes
         slow = (
             reserve_on_disk(slow_bytes, slow_folder)
             if slow_folder
             else reserve(slow_bytes, huge_pages=True)
         )
-        self._slow_kv = slow.reshape(pages, plan.kv.slow_page.size)
+        self._slow_kv = slow.reshape(pages, plan.kv.slow_page_bytes)
         self._taps = plan.taps
         self._matrices = pack_matrices(plan.matrices, threads)
         owners = plan.buffer_owners

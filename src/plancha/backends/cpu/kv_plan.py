@@ -9,6 +9,7 @@ from plancha._native import LEDGER_BYTES, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
 from plancha.backends.kv_layout import KvLayout
 from plancha.errors import ModelError
+from plancha.graph.layer_groups import layer_groups
 from plancha.graph.nodes import Attend, Graph, Node, RowWise, Value
 from plancha.weights.formats import Floats
 
@@ -22,6 +23,7 @@ class CacheSpec(NamedTuple):
 
     format: str
     head_dim: int
+    group: int  # whose page table it uses
     offset: int  # within a page
     mean_keys: Floats = _NOTHING
     centroids: Floats = _NOTHING
@@ -80,9 +82,14 @@ class KvPlan:
         if layout.calibration:
             layout.calibration.check_layer_count(len(graph.states))
         self._layout = layout
-        self.page, self.slow_page = _Page(), _Page()
+        groups = layer_groups(graph)
+        self.windows = [group.window for group in groups]
+        self._groups = {layer: at for at, group in enumerate(groups) for layer in group.layers}
+        self._pages, self._slow_page = [_Page() for _ in groups], _Page()
         lowered = (self._lower(n) if isinstance(n, Attend) else [n] for n in graph.nodes)
         self.graph = graph.with_nodes([node for each in lowered for node in each])
+        self.page_bytes = max(page.size for page in self._pages)
+        self.slow_page_bytes = self._slow_page.size
 
     def _lower(self, node: Attend) -> list[Node]:
         form, dim, fitted = self._layout.format, node.state.head_dim, self._calibration(node)
@@ -106,12 +113,14 @@ class KvPlan:
 
     def _allot(self, node: Attend, fitted: dict[str, Floats]) -> CacheSpec:
         form, policy, dim = self._layout.format, self._layout.policy, node.state.head_dim
-        page = self.slow_page if policy == "infinigen" else self.page
+        group = self._groups[node.layer]
+        page = self._slow_page if policy == "infinigen" else self._pages[group]
         slab = slab_bytes(form.kernel, dim) + LEDGER_BYTES * (policy == "h2o")
         mean, centroids = (
             fitted[part] if form.calibration == part else _NOTHING for part in ("mean", "centroids")
         )
-        return CacheSpec(form.kernel, dim, page.allot(node.state.kv_heads, slab), mean, centroids)
+        offset = page.allot(node.state.kv_heads, slab)
+        return CacheSpec(form.kernel, dim, group, offset, mean, centroids)
 
     def _allot_sketch(
         self, node: Attend, fitted: dict[str, Floats]
@@ -121,8 +130,8 @@ class KvPlan:
         columns, is_sketched = sketch_columns(node.state.head_dim), node.layer >= _UNSKETCHED_LAYERS
         # Unsketched layers take a place too, so that a page is never empty.
         heads = node.state.kv_heads if is_sketched else 1
-        offset = self.page.allot(heads, slab_bytes("SKETCH", columns))
-        return CacheSpec("SKETCH", columns, offset), fitted["skews"] if is_sketched else _NOTHING
+        offset = self._pages[0].allot(heads, slab_bytes("SKETCH", columns))
+        return CacheSpec("SKETCH", columns, 0, offset), fitted["skews"] if is_sketched else _NOTHING
 
     def _calibration(self, node: Attend) -> dict[str, Floats]:
         """The layer's, for keys as the kernels will see them."""

@@ -40,9 +40,9 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     threads = device.threads or machine.usable_threads()
     plan = CpuPlan(record(model.network), workload.layout)
     activations = plan.activation_bytes(workload.step_tokens)
-    needs = Needs(plan.weight_bytes, plan.page_bytes, plan.kv.slow_page.size, activations)
+    needs = Needs(plan.weight_bytes, plan.page_bytes, plan.kv.slow_page_bytes, activations)
     room = Room(machine.available_memory(), neighbours.reserved_bytes)
-    pages, context = size_pool(model.network.max_positions, needs, room, workload)
+    pages, context = size_pool(model.network.max_positions, plan.kv.windows, needs, room, workload)
     backend = CpuBackend(
         plan,
         pages=pages,
@@ -56,7 +56,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     )
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
-    log_memory(needs, (matrix.format.name for matrix in plan.matrices), pages, context)
+    log_memory(needs, (matrix.format.name for matrix in plan.matrices), backend, context)
     if needs.slow_page_bytes:
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)

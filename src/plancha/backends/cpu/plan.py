@@ -35,7 +35,7 @@ class CpuPlan:
 
     @property
     def page_bytes(self) -> int:
-        return self.kv.page.size
+        return self.kv.page_bytes
 
     def activation_bytes(self, rows: int) -> int:
         """With a large vocabulary, most of these are the logits."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, Sample, Sampling
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, Sample, Sampling, tables_of
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.torch.graphs import Graphs
 from plancha.backends.torch.matrices import load_matrices
@@ -37,6 +37,7 @@ class TorchBackend:
         self.pages = pages
         self.page_bytes = program.cache.page_bytes
         self.kv_bytes = pages * self.page_bytes
+        self.windows = program.cache.windows
         self.layers = program.layers
         self._graphs: Graphs | None = None
         self._program = program
@@ -53,12 +54,13 @@ class TorchBackend:
         self._graphs = Graphs(self._program, rows, context)
 
     def warm_up(self, max_tokens: int) -> None:
-        """Compile for large steps, and meet any lack of memory now. It writes over page 0."""
+        """Compile for large steps, and meet any lack of memory now. It overwrites pages."""
         for rows in (max_tokens, -(-max_tokens // 4)):
             logits_requests = [
                 LogitsRequest(row, Sampling(1, top_p=0.5), logprobs=1) for row in range(rows)
             ]
-            self.run(Batch([Chunk([0], 0, [0])] * rows, logits_requests))
+            chunk = Chunk([0], 0, tables_of([0], len(self.windows)))
+            self.run(Batch([chunk] * rows, logits_requests))
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         try:
@@ -104,14 +106,16 @@ class TorchBackend:
 
         The order of a sum is finally up to the device's own libraries and compiler.
         """
-        length = min(sum(_TRIAL_CHUNKS), context)
+        groups = len(self.windows)
+        length = min(sum(_TRIAL_CHUNKS), context, self.pages // groups * PAGE_TOKENS)
+        tables = tables_of(range(-(-length // PAGE_TOKENS)), groups)
         tokens = [7919 * at % self._vocab_size for at in range(length)]
 
         def logits(sizes: Sequence[int]) -> bytes:
             start, rows = 0, []
             for size in sizes:
                 if piece := tokens[start : start + min(size, max_tokens)]:
-                    chunk = Chunk(piece, start, range(-(-length // PAGE_TOKENS)))
+                    chunk = Chunk(piece, start, tables)
                     self.run(Batch([chunk], [LogitsRequest(row) for row in range(len(piece))]))
                     rows.append(self.logits.tobytes())
                     start += len(piece)

@@ -12,6 +12,7 @@ from plancha.backends.calibration import hadamard_matrix, hadamard_order
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.backends.torch.device import Device, shared
 from plancha.errors import ModelError
+from plancha.graph.layer_groups import layer_groups
 from plancha.graph.layers import AttentionState
 from plancha.graph.nodes import Graph
 
@@ -41,6 +42,7 @@ class Slots(NamedTuple):
 class CacheLayer:
     """One layer's attention, and what it keeps for each token, which is a row of `memory`."""
 
+    group: int  # whose page table it uses
     kv_heads: int
     head_dim: int
     scale: float
@@ -78,20 +80,25 @@ class Cache:
             layout.calibration.check_layer_count(len(graph.states))
         self._layout = layout
         self._device = device
-        self.layers = [self._layer(index, state) for index, state in enumerate(graph.states)]
+        self._groups = layer_groups(graph)
+        self.windows = [group.window for group in self._groups]
+        group_of = {layer: at for at, group in enumerate(self._groups) for layer in group.layers}
+        self.layers = [self._layer(at, group_of[at], each) for at, each in enumerate(graph.states)]
+        self._page_layers = max(len(group.layers) for group in self._groups)
         self._pool = self._host = torch.empty(0)
 
     @property
     def page_bytes(self) -> int:
-        return len(self.layers) * PAGE_TOKENS * self._slot_bytes
+        return self._page_layers * PAGE_TOKENS * self._slot_bytes
 
-    def _layer(self, index: int, state: AttentionState) -> CacheLayer:
+    def _layer(self, index: int, group: int, state: AttentionState) -> CacheLayer:
         form, dim, mean_keys = self._layout.format, state.head_dim, None
         if form.calibration and (found := self._layout.calibration):
             found.check_heads(state.kv_heads, dim)
             turned = found.mean_keys[index] @ hadamard_matrix(dim).astype(np.float64)
             mean_keys = self._device.put(turned.astype(np.float32))
         return CacheLayer(
+            group,
             state.kv_heads,
             dim,
             state.scale,
@@ -105,10 +112,11 @@ class Cache:
 
     def allocate(self, pages: int) -> None:
         """A layer's pages lie together, so that attention touches few of the device's own pages."""
-        shape = len(self.layers), pages, PAGE_TOKENS, self._slot_bytes
+        shape = self._page_layers, pages, PAGE_TOKENS, self._slot_bytes
         self._pool = torch.empty(shape, dtype=torch.uint8, device=self._device.target)
-        for layer, memory in zip(self.layers, self._pool, strict=True):
-            layer.memory = memory.flatten(0, 1)
+        for group in self._groups:
+            for layer, memory in zip(group.layers, self._pool, strict=False):
+                self.layers[layer].memory = memory.flatten(0, 1)
 
     def copy(self, copies: Sequence[tuple[int, int]]) -> None:
         for source, target in copies:

@@ -78,7 +78,9 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
         room = _room(device, workload, needs, guest, neighbours.reserved_bytes)
         # All of a GPU's room is the cache's, as nothing else there needs it.
         sized = replace(workload, gpu_memory_utilization=1) if device.is_cuda else workload
-        pages, context = size_pool(model.network.max_positions, needs, room, sized)
+        pages, context = size_pool(
+            model.network.max_positions, program.cache.windows, needs, room, sized
+        )
         backend = TorchBackend(program, pages=pages, threads=threads)
         if rows := _graph_rows(device, workload):
             logger.info(
@@ -101,7 +103,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
         stack[0].format.name if matrix.coding != "dense" else device.dtype_name
         for stack, matrix in program.matrices.items()
     )
-    log_memory(needs, formats, pages, context)
+    log_memory(needs, formats, backend, context)
     reserved = backend.kv_bytes if device.target.type == "cpu" else 0
     return LoadedBackend(
         backend, context, workload.step_tokens, backend.kv_bytes, reserved, draft_backend="torch"

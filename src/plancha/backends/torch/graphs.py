@@ -29,8 +29,10 @@ class Graphs:
     """A step is padded to the next size. Its kernels read all that varies from one buffer."""
 
     def __init__(self, program: TorchProgram, rows: int, context: int) -> None:
-        shapes = [Shape(size, size, size) for size in graph_sizes(rows)]
-        size = shapes[-1].sections()[-1].start + shapes[-1].rows * -(-context // PAGE_TOKENS)
+        groups = len(program.cache.windows)
+        shapes = [Shape(size, size, size, groups) for size in graph_sizes(rows)]
+        pages = shapes[-1].rows * groups * -(-context // PAGE_TOKENS)
+        size = shapes[-1].sections()[-1].start + pages
         self._integers = torch.zeros(size, dtype=torch.int64, device=program.device.target)
         self._tile_tokens = program.tile_tokens
         self._captured: dict[Shape, _Captured] = {}

@@ -80,7 +80,7 @@ class TorchProgram:
 
     def run(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
         """The logits that the step wants, and the states that they were made from."""
-        given = step, step.tokens, step.positions, step.slots, step.logits_requests
+        given = step, step.tokens, step.positions, step.slots[0], step.logits_requests
         known: dict[Value, Any] = dict(zip(_STEP_VALUES, given, strict=True))
         for node, call, dead in zip(self.graph.nodes, self.calls, self._last_uses, strict=True):
             out = call.function(*[known[x] if isinstance(x, Value) else x for x in call.arguments])

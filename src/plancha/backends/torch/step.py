@@ -35,10 +35,12 @@ class Shape(NamedTuple):
     rows: int
     logits_requests: int
     tiles: int
+    groups: int  # of layers, each with its own slots and tiles
 
     def sections(self) -> list[slice]:
         """Each starts at a multiple of 16 bytes, as Triton compiles anew for another alignment."""
-        sizes = [*[self.rows] * 3, self.logits_requests, self.tiles * len(Tile._fields)]
+        sizes = [self.rows, self.rows, self.logits_requests]
+        sizes += [self.rows, self.tiles * len(Tile._fields)] * self.groups
         *starts, end = accumulate((size + size % 2 for size in sizes), initial=0)
         sections = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         return [*sections, slice(end, None)]
@@ -48,9 +50,10 @@ class Shape(NamedTuple):
 class Step:
     tokens: torch.Tensor
     positions: torch.Tensor
-    slots: torch.Tensor  # in the pool, or -1 for a row that is only padding
     logits_requests: torch.Tensor
-    tiles: torch.Tensor
+    # These two are by layer group.
+    slots: list[torch.Tensor]  # in the pool, or -1 for a row that is only padding
+    tiles: list[torch.Tensor]
     pages: torch.Tensor
     chunks: Sequence[Chunk] = ()
     # Each adapter's rows among all, and among those whose logits are wanted.
@@ -59,17 +62,16 @@ class Step:
 
     @classmethod
     def over(cls, integers: torch.Tensor, shape: Shape) -> "Step":
-        tokens, positions, slots, logits_requests, tiles, pages = (
+        tokens, positions, logits_requests, *groups, pages = (
             integers[at] for at in shape.sections()
         )
-        return cls(tokens, positions, slots, logits_requests, tiles, pages)
+        return cls(tokens, positions, logits_requests, groups[::2], groups[1::2], pages)
 
     @classmethod
     def of(cls, batch: Batch, tile_tokens: int, device: torch.device) -> "Step":
         lengths = [len(chunk.tokens) for chunk in batch.chunks]
-        shape = Shape(
-            sum(lengths), len(batch.logits_requests), sum(-(-n // tile_tokens) for n in lengths)
-        )
+        tiles, groups = sum(-(-n // tile_tokens) for n in lengths), len(batch.chunks[0].page_tables)
+        shape = Shape(sum(lengths), len(batch.logits_requests), tiles, groups)
         step = cls.over(torch.from_numpy(lay_out(batch, shape, tile_tokens)).to(device), shape)
         step.chunks = batch.chunks
         if any(chunk.adapter for chunk in batch.chunks):
@@ -88,25 +90,25 @@ class Step:
 
 def lay_out(batch: Batch, shape: Shape, tile_tokens: int) -> Integers:
     """If the shape is larger than the batch, the rest writes nothing and attends to nothing."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    slots: list[int] = []
-    tiles: list[Tile] = []
+    tokens = [token for chunk in batch.chunks for token in chunk.tokens]
+    spans = [range(chunk.start, chunk.start + len(chunk.tokens)) for chunk in batch.chunks]
+    contents = [tokens, [*chain(*spans)], [wanted.row for wanted in batch.logits_requests]]
     pages: list[int] = []
-    for chunk in batch.chunks:
-        own, rule = range(chunk.start, chunk.start + len(chunk.tokens)), retained(chunk)
-        tiles += [
-            Tile(len(tokens) + at, min(tile_tokens, len(own) - at), own[at], len(pages), *rule)
-            for at in range(0, len(own), tile_tokens)
-        ]
-        tokens += chunk.tokens
-        positions += own
-        slots += [chunk.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in own]
-        pages += chunk.pages[: -(-own.stop // PAGE_TOKENS)]
-    slots += [-1] * (shape.rows - len(slots))
-    logits_requests, sections = [wanted.row for wanted in batch.logits_requests], shape.sections()
+    for group in range(shape.groups):
+        slots: list[int] = []
+        tiles: list[Tile] = []
+        for chunk, own in zip(batch.chunks, spans, strict=True):
+            table, rule = chunk.page_tables[group], retained(chunk)
+            tiles += [
+                Tile(len(slots) + at, min(tile_tokens, len(own) - at), own[at], len(pages), *rule)
+                for at in range(0, len(own), tile_tokens)
+            ]
+            slots += [table[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in own]
+            pages += table[: -(-own.stop // PAGE_TOKENS)]
+        contents += [slots + [-1] * (shape.rows - len(slots)), [*chain(*tiles)]]
+    contents.append(pages)
+    sections = shape.sections()
     integers = np.zeros(sections[-1].start + len(pages), np.int64)
-    contents = tokens, positions, slots, logits_requests, [*chain.from_iterable(tiles)], pages
     for section, content in zip(sections, contents, strict=True):
         integers[section][: len(content)] = content
     return integers

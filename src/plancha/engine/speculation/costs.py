@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Sampling
+from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Sampling, tables_of
 
 # In a step of so many, no arithmetic hides any longer behind the wait for the weights.
 _CROWD = 8
@@ -25,12 +25,13 @@ class StepCosts:
 
     @classmethod
     def measure(cls, backend: Backend, max_tokens: int, context: int) -> "StepCosts":
-        """It writes over page 0, so it must come before any request."""
+        """It overwrites pages, so it must come before any request."""
+        groups = len(backend.windows)
 
         def seconds(rows: int, start: int) -> float:
-            pages = [0] * ((start + rows) // backend.page_tokens + 1)
+            tables = tables_of([0] * ((start + rows) // backend.page_tokens + 1), groups)
             batch = Batch(
-                [Chunk([0] * rows, start, pages)],
+                [Chunk([0] * rows, start, tables)],
                 [LogitsRequest(i, Sampling()) for i in range(rows)],
             )
             times = []

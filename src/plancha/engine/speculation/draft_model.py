@@ -37,7 +37,7 @@ class ModelDrafter:
         self._costs = StepCosts.measure(backend, config.step_tokens, max_model_len)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        self._cache = KvCacheManager(PagePool(backend.pages, backend.page_tokens))
+        self._cache = KvCacheManager(PagePool(backend.pages, backend.page_tokens), backend.windows)
         self._scheduler: Scheduler[Sequence] = Scheduler(self._cache, config.max_num_seqs)
         self._pacer = Pacer(config.step_tokens)
         self._followers: dict[Request, Sequence] = {}
@@ -109,7 +109,8 @@ class ModelDrafter:
         """Sample after each piece, which is some tokens and the position of the first."""
         chunks, wanted, rows = [], [], 0
         for request, (tokens, start) in pieces.items():
-            chunks.append(Chunk(tokens, start, self._followers[request].tables[0].pages))
+            tables = [table.pages for table in self._followers[request].tables]
+            chunks.append(Chunk(tokens, start, tables))
             sampling = replace(request.sampling, logit_bias=b"", only=b"")
             wanted.append(LogitsRequest((rows := rows + len(tokens)) - 1, sampling, logprobs=0))
         samples = self._backend.run(Batch(chunks, wanted, page_copies)) if chunks else []

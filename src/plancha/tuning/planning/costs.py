@@ -49,7 +49,10 @@ class StepModel:
         rounds = [[_parts(backend.profile(batch)) for batch in batches] for _ in range(_ROUNDS)]
         layers, head, attention = np.median(rounds, axis=0).T
         spans = [
-            [(each.start, each.start + len(each.tokens), each.pages) for each in batch.chunks]
+            [
+                (each.start, each.start + len(each.tokens), each.page_tables[0])
+                for each in batch.chunks
+            ]
             for batch in batches
         ]
         tokens = [sum(end - start for start, end, _ in each) for each in spans]

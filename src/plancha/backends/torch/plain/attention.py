@@ -38,10 +38,10 @@ class _Plan(NamedTuple):
 def attend(
     step: Step, queries: Heads, keys: Heads, values: torch.Tensor, layer: CacheLayer
 ) -> torch.Tensor:
-    _write(step.slots, _prepared(keys, layer), _prepared(Heads(values), layer), layer)
-    if layer.window not in step.notes:
-        step.notes[layer.window] = _plan(step, layer.window)
-    plan: _Plan = step.notes[layer.window]
+    _write(step.slots[layer.group], _prepared(keys, layer), _prepared(Heads(values), layer), layer)
+    if layer.group not in step.notes:
+        step.notes[layer.group] = _plan(step, layer)
+    plan: _Plan = step.notes[layer.group]
 
     # Axes from here on: tile, KV head, query head within its group and token, dimension or key.
     heads, dim = layer.kv_heads, layer.head_dim
@@ -96,8 +96,8 @@ def _read(slots: torch.Tensor, layer: CacheLayer) -> tuple[torch.Tensor, torch.T
     return keys.permute(1, 2, 0), values.transpose(0, 1)
 
 
-def _plan(step: Step, window: int) -> _Plan:
-    device = step.slots.device
+def _plan(step: Step, layer: CacheLayer) -> _Plan:
+    device = step.tokens.device
     sources: list[int] = []
     places: list[int] = []
     segments: list[_Segment] = []
@@ -106,7 +106,7 @@ def _plan(step: Step, window: int) -> _Plan:
         # The first and last tokens stand in for those that a tile lacks.
         offsets = np.arange(-before, count + -(before + count) % TILE_ROWS).clip(0, count - 1)
         positions, first = chunk.start + offsets.reshape(-1, TILE_ROWS), len(sources) // TILE_ROWS
-        segments += _segments(chunk, positions, first, window, device)
+        segments += _segments(chunk, positions, first, layer, device)
         own = range(len(sources) + before, len(sources) + before + count)
         sources += (len(places) + offsets).tolist()
         places += own
@@ -116,9 +116,10 @@ def _plan(step: Step, window: int) -> _Plan:
 
 
 def _segments(
-    chunk: Chunk, positions: Integers, first_tile: int, window: int, device: torch.device
+    chunk: Chunk, positions: Integers, first_tile: int, layer: CacheLayer, device: torch.device
 ) -> Iterator[_Segment]:
-    (prompt, recent), pages, last = retained(chunk), np.array(chunk.pages), positions[-1, -1]
+    (prompt, recent), window, last = retained(chunk), layer.window, positions[-1, -1]
+    pages = np.array(chunk.page_tables[layer.group])
     size = _CPU_SEGMENT if device.type == "cpu" else _GPU_SEGMENT
     for start in range(max(0, chunk.start - window + 1) // size * size, last + 1, size):
         keys = np.arange(start, start + size)
@@ -130,6 +131,8 @@ def _segments(
             if not mask.all()
         }
         if tiles:
-            keys = keys.clip(max=last)  # later slots may hold any bits, and 0 * NaN is not 0
+            # Later slots and freed pages may hold any bits, and 0 * NaN is not 0.
+            keys = keys.clip(max=last)
+            keys[pages[keys // PAGE_TOKENS] < 0] = last
             slots = pages[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
             yield _Segment(torch.from_numpy(slots).to(device), tiles)

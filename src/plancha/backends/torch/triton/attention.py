@@ -33,7 +33,8 @@ _SPREAD_PROGRAMS = 128
 def attend(
     step: Step, queries: Heads, keys: Heads, values: torch.Tensor, layer: CacheLayer
 ) -> torch.Tensor:
-    prepared = prepare(step.slots, queries, keys, values, layer)
+    tiles = step.tiles[layer.group]
+    prepared = prepare(step.slots[layer.group], queries, keys, values, layer)
     out, rows, heads = torch.empty_like(prepared), len(values), prepared.shape[1] // layer.head_dim
     group, dims = heads // layer.kv_heads, padded_dim(layer)
     sums = summaries = None
@@ -44,8 +45,8 @@ def attend(
         )
     launch(
         _attend,
-        (len(step.tiles) // len(Tile._fields), layer.kv_heads, 1 if sums is None else _LANES.value),
-        *(prepared, step.tiles, step.pages, *stored(layer), layer.sinks, out, sums, summaries),
+        (len(tiles) // len(Tile._fields), layer.kv_heads, 1 if sums is None else _LANES.value),
+        *(prepared, tiles, step.pages, *stored(layer), layer.sinks, out, sums, summaries),
         *(layer.scale * _LOG2_E.value, layer.window, heads),
         KEY_CODING=layer.codings[0],
         VALUE_CODING=layer.codings[1],
@@ -129,8 +130,8 @@ def _attend(
             turn = visit + tl.where(visit < before_gap, 0, skipped)
             at = (turn // BLOCKS * _LANES + lane) * _SEGMENT + turn % BLOCKS * KEYS
             positions = at + tl.arange(0, KEYS)
-            is_key = positions < end
-            slots = tl.load(pages + positions // _PAGE_TOKENS, is_key, 0) * _PAGE_TOKENS
+            slots = tl.load(pages + positions // _PAGE_TOKENS, positions < end, -1) * _PAGE_TOKENS
+            is_key = slots >= 0  # neither past the end nor in a freed page
             slots += positions % _PAGE_TOKENS
             keys = _read(key_cache, stride, ranges, slots, is_key, 0, KEY_CODING, HEAD_DIM, DIMS)
             if mean_keys is not None:

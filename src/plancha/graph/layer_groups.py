@@ -1,0 +1,29 @@
+"""Which layers share a page table."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from plancha.graph.nodes import Graph
+
+
+class LayerGroup(NamedTuple):
+    """Layers with the same window. A page holds one group's keys and values."""
+
+    window: int | None
+    layers: list[int]  # indices into Graph.states
+
+
+def layer_groups(graph: Graph) -> list[LayerGroup]:
+    """Those of full attention come first. Every part of a split model finds the same groups.
+
+    None is larger than the rarest kind of layer, so that all fill about the same size of page.
+    """
+    kinds: dict[int | None, list[int]] = defaultdict(list)
+    for layer, state in enumerate(graph.states):
+        kinds[state.window].append(layer)
+    size, groups = min(map(len, kinds.values()), default=0), []
+    for window in sorted(kinds, key=lambda window: window or 0):
+        count = -(-len(kinds[window]) // size)
+        # Dealt out in turn, so that each stage of a pipeline has a like share of every group.
+        groups += [LayerGroup(window, kinds[window][first::count]) for first in range(count)]
+    return groups or [LayerGroup(None, [])]
