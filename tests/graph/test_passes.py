@@ -69,6 +69,18 @@ def test_an_unknown_state_is_not_sharded(recurrent):
         parallel.shard(recurrent, 0, 2)
 
 
+def test_every_rank_gathers_the_same_rows(graph):
+    first, second = (
+        [
+            kind
+            for kind in kinds(passes.select_early(each))
+            if kind in (nodes.Select, parallel.AllGather)
+        ]
+        for each, _ in (parallel.shard(graph, rank, 2) for rank in range(2))
+    )
+    assert first == second and nodes.Select in first
+
+
 def test_a_layer_is_four_matrix_products(graph):
     fused = [n for n in passes.fuse_projections(graph).nodes if isinstance(n, passes.FusedProject)]
     assert [len(node.parts) for node in fused] == [3, 1, 2, 1] * 2 + [1]

@@ -174,6 +174,8 @@ class Attend(Node):
 class Select(Node):
     """Keeps the rows whose logits are wanted. No later node reads an earlier value."""
 
+    has_effects = True  # a rank with no logits must still gather as many rows as the others
+
     xs: tuple[Value, ...]
     out: tuple[Value, ...]
 
