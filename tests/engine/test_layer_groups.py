@@ -89,7 +89,7 @@ def test_a_context_needs_only_a_window_in_the_sliding_groups(gemma, backend):
         backend
     ]
     pages = 1024 // 32 + 5 * 5  # 45 tokens of window and 64 of a step can touch five pages
-    options = {"backend": backend, "device": "cpu", "max_num_batched_tokens": 64}
+    options = {"backend": backend, "device": "cpu", "max_num_batched_tokens": 64, "threads": 1}
     options |= {"max_model_len": 1024} | ({"dtype": "float32"} if backend == "torch" else {})
     job = random_tokens(1000), SamplingParams(max_tokens=24, logprobs=1, **GREEDY)
     results = []
