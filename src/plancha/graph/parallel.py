@@ -17,7 +17,6 @@ from plancha.graph.nodes import (
     Normalise,
     Project,
     Rotate,
-    Select,
     Value,
 )
 from plancha.graph.passes import drop_dead_nodes, last_uses
@@ -150,11 +149,9 @@ def shard(graph: Graph, rank: int, ranks: int) -> tuple[Graph, dict[str, range]]
                 raise ModelError(f"the op {type(node).__name__} cannot be split by tensor")
             case _:
                 nodes.append(node)
-    if not (rank and graph.logits):
-        return drop_dead_nodes(graph.with_nodes(nodes)), outputs
-    # Only the first rank has the head. The others must still drop the same rows, to gather alike.
-    headless = drop_dead_nodes(replace(graph, nodes=nodes, logits=None, hidden=None))
-    return headless.with_nodes([*headless.nodes, Select((), ())]), outputs
+    if rank:  # only the first rank has the head, and samples
+        graph = replace(graph, logits=None, hidden=None)
+    return drop_dead_nodes(graph.with_nodes(nodes)), outputs
 
 
 def _values_kept_apart(graph: Graph) -> dict[Value, int]:
