@@ -75,6 +75,17 @@ def test_same_bits_from_the_disk(gemma, tmp_path):
     assert results[0].outputs[0].logprobs == results[1].outputs[0].logprobs
 
 
+def test_same_bits_from_a_peer(gemma):
+    job = random_tokens(400), SamplingParams(max_tokens=8, logprobs=3, **GREEDY)
+    options = {"backend": "cpu", "kv_peer_key": "sixteen letters!"}
+    with LLM(gemma, kv_peer_address="127.0.0.1:0", **options) as giver:
+        [expected] = giver.generate(*job)
+        address = str(giver._generator.engine.cache.tiers.address)
+        with LLM(gemma, kv_peers=[address], **options) as taker:
+            [result] = taker.generate(*job)
+    assert (result.num_cached_tokens, result.outputs) == (399, expected.outputs)
+
+
 def test_same_bits_in_a_pipeline(gemma):
     model = open_model(gemma)
     cluster = LocalCluster(model, 9, pipeline_parallel_size=3, max_num_batched_tokens=64)

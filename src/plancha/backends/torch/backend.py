@@ -1,7 +1,6 @@
 """Running a program on its device, and sampling there."""
 
 import hashlib
-import threading
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from importlib.metadata import version
@@ -43,7 +42,7 @@ class TorchBackend:
         self._program = program
         self._vocab_size = program.graph.vocab_size
         self._logits = torch.empty(0, self._vocab_size)
-        self._turn = threading.Lock()  # Metal takes commands from one thread at a time
+        self._turn = program.cache.turn
 
     @property
     def logits(self) -> Floats:
@@ -94,12 +93,10 @@ class TorchBackend:
             return results
 
     def page(self, index: int) -> memoryview:
-        with self._turn:
-            return self.cache.read(index)
+        return self.cache.read(index)
 
     def write_page(self, index: int, content: bytes | memoryview) -> None:
-        with self._turn:
-            self.cache.write(index, content)
+        self.cache.write(index, content)
 
     def is_invariant(self, max_tokens: int, context: int) -> bool:
         """Whether a prompt gives the same bits whole and in pieces. It writes over the first pages.

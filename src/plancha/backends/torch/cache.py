@@ -1,7 +1,9 @@
 """The KV pool on the device, and its copies in the host's memory."""
 
+import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,6 +88,9 @@ class Cache:
         self.layers = [self._layer(at, group_of[at], each) for at, each in enumerate(graph.states)]
         self._page_layers = max(len(group.layers) for group in self._groups)
         self._pool = self._host = torch.empty(0)
+        # Metal takes commands from one thread at a time. Elsewhere, pages move during steps.
+        self.turn = threading.Lock()
+        self._moving = self.turn if device.target.type == "mps" else nullcontext()
 
     @property
     def page_bytes(self) -> int:
@@ -124,11 +129,13 @@ class Cache:
                 self._pool[:, target] = self._pool[:, source]
 
     def read(self, page: int) -> memoryview:
-        return memoryview(self._pool[:, page].cpu().numpy().tobytes())
+        with self._moving:
+            return memoryview(self._pool[:, page].cpu().numpy().tobytes())
 
     def write(self, page: int, content: bytes | memoryview) -> None:
-        target = self._pool[:, page]
-        target.copy_(shared(np.frombuffer(content, np.uint8)).view(target.shape))
+        with self._moving:
+            target = self._pool[:, page]
+            target.copy_(shared(np.frombuffer(content, np.uint8)).view(target.shape))
 
     def allocate_host(self, slots: int) -> None:
         self._host = torch.empty((slots, *self._pool[:, 0].shape), dtype=torch.uint8)
@@ -141,10 +148,12 @@ class Cache:
 
     def offload(self, page: int, slot: int) -> None:
         """Like `reload`, it waits its turn among the device's other work, and the host goes on."""
-        self._host[slot].copy_(self._pool[:, page], non_blocking=self._pool.is_cuda)
+        with self._moving:
+            self._host[slot].copy_(self._pool[:, page], non_blocking=self._pool.is_cuda)
 
     def reload(self, slot: int, page: int) -> None:
-        self._pool[:, page].copy_(self._host[slot], non_blocking=self._pool.is_cuda)
+        with self._moving:
+            self._pool[:, page].copy_(self._host[slot], non_blocking=self._pool.is_cuda)
 
     @property
     def _slot_bytes(self) -> int:
