@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from plancha import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, tables_of
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.torch.device import Device
 from plancha.backends.torch.plain import attention
@@ -245,7 +245,11 @@ def test_a_step_leaves_nothing_behind_on_the_host(tmp_path, name):
     device = Device(torch.device("meta"), torch.float16)
     model = open_model(write_architecture(tmp_path, name))
     program = TorchProgram(record(model), device, KvLayout(KV_FORMATS["k8v4"]))
-    program.cache.allocate(2)
-    step = Step.of(Batch([Chunk([5] * 20, 30, [[1, 0]])], [LogitsRequest(19)]), 1, device.target)
+    program.cache.allocate(2 * (groups := len(program.cache.windows)))
+    step = Step.of(
+        Batch([Chunk([5] * 20, 30, tables_of([1, 0], groups))], [LogitsRequest(19)]),
+        1,
+        device.target,
+    )
     logits, _ = program.run(step)
     assert logits.is_meta and logits.shape == (1, model.vocab_size)

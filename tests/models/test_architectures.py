@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from plancha import LLM, RequestError, SamplingParams
+from plancha.kv.manager import pages_needed
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
@@ -40,7 +41,9 @@ def test_same_bits_in_company_from_the_cache_and_after_preemption(folder, quanti
         (random_tokens(shared) + random_tokens(5, seed), SamplingParams(seed=seed, max_tokens=110))
         for seed, shared in enumerate([300, 290, 70, 256, 3, 300])
     ]
-    engine = WatchedEngine(model, threads=3, pages=20, max_num_batched_tokens=37)
+    windows = reference(model).windows
+    pages = -(-pages_needed(windows, 640, 37, 32) // len(windows))  # for just one whole context
+    engine = WatchedEngine(model, threads=3, pages=pages, max_num_batched_tokens=37)
     assert engine.answers(jobs, range(len(jobs))) == [alone(model, job) for job in jobs]
     assert engine.scheduler.preemptions > 0
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from plancha import LLM, SamplingParams
+from plancha.kv.manager import pages_needed
 from tests.support.logits import all_logits, answers
 from tests.support.models import (
     load_transformers,
@@ -62,8 +63,10 @@ def crowd():
 def check_invariance(folder, **options):
     """In company, preempted, from either tier and in graphs, the bits are as when alone."""
     uncached = load(folder, enable_prefix_caching=False, enforce_eager=True, **options)
-    jobs, page_bytes = crowd(), engine_of(uncached).backend.page_bytes
-    cramped = {"kv_cache_memory_bytes": 20 * page_bytes, "kv_host_bytes": 60 * page_bytes}
+    jobs, backend = crowd(), engine_of(uncached).backend
+    one_context = pages_needed(backend.windows, 640, 37, 32) * backend.page_bytes
+    host_bytes = 60 * len(backend.windows) * backend.page_bytes
+    cramped = {"kv_cache_memory_bytes": one_context, "kv_host_bytes": host_bytes}
     with uncached, load(folder, max_num_batched_tokens=37, **cramped, **options) as llm:
         lone, crowded = engine_of(uncached), engine_of(llm)
         together = answers(crowded, jobs, range(len(jobs)))

@@ -91,6 +91,19 @@ def test_graphs_give_the_bits_of_eager_steps_alone(tmp_path, monkeypatch):
     assert fake_card.Graph.replays >= replays + 4
 
 
+def test_graphs_follow_each_layer_groups_table(tmp_path, monkeypatch):
+    """The sliding layer's first page is freed on the way."""
+    fake_card.install(monkeypatch)
+    folder = write_architecture(tmp_path, "qwen2", sliding_window=4)
+    options = {"max_model_len": 40, "max_num_batched_tokens": 40, "max_num_seqs": 2}
+    jobs = [(random_tokens(n, n), SamplingParams(seed=1, max_tokens=5)) for n in (33, 2)]
+    llms = load(folder, enforce_eager=True, **options), load(folder, **options)
+    (eager, graphed), replays = map(engine_of, llms), fake_card.Graph.replays
+    assert graphed.backend.windows == [None, 4]
+    assert answers(graphed, jobs) == [answers(eager, [job])[0] for job in jobs]
+    assert fake_card.Graph.replays >= replays + 4
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_matches_transformers_in_the_interpreter(tmp_path, name):
     folder, place = (
