@@ -18,7 +18,7 @@ from tests.support.texts import PROSE, QUESTIONS
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "0"))
 CLIENTS = 64
-REQUESTS = 160
+REQUESTS = 96  # in each of two waves
 BAD = [
     {"temperature": -1},
     {"guided_regex": "("},
@@ -100,7 +100,6 @@ async def soak(url, process, spare_adapter):
                 started = time.monotonic()
                 assert (await client.get(path)).status_code == 200
                 probes.append(time.monotonic() - started)
-            memory.append(resident_bytes(process))
             await asyncio.sleep(0.2)
 
     async def reload():
@@ -109,9 +108,13 @@ async def soak(url, process, spare_adapter):
 
     async with httpx.AsyncClient(base_url=url, timeout=600, limits=limits) as client:
         alone = [await answer(client, job) for job in jobs]
-        turns, deadline = itertools.count(), time.monotonic() + SECONDS
-        crowd = asyncio.gather(*(act(random.Random(seed)) for seed in range(CLIENTS)))
-        await asyncio.gather(crowd, watch())
+        # The first wave takes the memory that this load needs, so the second should take no more.
+        for seconds in (0, SECONDS):
+            turns, deadline = itertools.count(), time.monotonic() + seconds
+            seeds = range(counts.total(), counts.total() + CLIENTS)
+            crowd = asyncio.gather(*(act(random.Random(seed)) for seed in seeds))
+            await asyncio.gather(crowd, watch())
+            memory.append(resident_bytes(process) / 1e6)
     return counts, probes, memory
 
 
@@ -136,17 +139,18 @@ def test_soak(small_model, tmp_path):
         "--lora-modules",
         *(f"{n}={tmp_path / n}" for n in "abc"),
     ]
-    with launched(small_model, *flags) as (url, process, _):
+    # Each of glibc's arenas keeps what its threads have freed, which would look like a leak.
+    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    with launched(small_model, *flags, env=environment) as (url, process, _):
         counts, probes, memory = asyncio.run(soak(url, process, str(tmp_path / "c")))
         wait_until(lambda: scrape(url)["kv_cache_usage_perc"] == 0)
         metrics = scrape(url)
         assert httpx.get(f"{url}/load").json() == {"server_load": 0}
 
-    quarters = [np.median(part) / 1e6 for part in np.array_split(memory, 4)]
     print(
         f"{dict(counts)}, {metrics['num_preemptions_total']:.0f} preemptions; "
-        f"probes' p99 {np.quantile(probes, 0.99) * 1e3:.0f} ms; MB by quarter {np.round(quarters)}"
+        f"probes' p99 {np.quantile(probes, 0.99) * 1e3:.0f} ms; MB by wave {np.round(memory)}"
     )
     assert len(counts) == 3 and metrics["num_preemptions_total"] > 0
     assert metrics["request_success_totalerror"] == 0
-    assert quarters[3] - quarters[1] < 40
+    assert memory[1] - memory[0] < 40
