@@ -111,5 +111,6 @@ def log_softmax(logits):
 
 
 def mean_kl(expected_logits, actual_logits):
-    expected, actual = log_softmax(expected_logits), log_softmax(actual_logits)
-    return (np.exp(expected) * (expected - actual)).sum(axis=-1).mean()
+    """Row by row, as a real vocabulary's temporaries would otherwise take gigabytes."""
+    pairs = zip(map(log_softmax, expected_logits), map(log_softmax, actual_logits), strict=True)
+    return np.mean([(np.exp(expected) * (expected - actual)).sum() for expected, actual in pairs])

@@ -126,7 +126,9 @@ def test_the_gpu_command_needs_no_build_and_none_of_the_servers_libraries(tmp_pa
     (tmp_path / "sitecustomize.py").write_text(
         f"import sys; sys.modules |= dict.fromkeys({absent})"
     )
-    command = [sys.executable, CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny"]
+    # On one core it starts one worker, and no thread of PyTorch's waits for another.
+    command = ["taskset", "-c", str(max(os.sched_getaffinity(0))), sys.executable]
+    command += [CHECKOUT / "benchmarks/gpu.py", "--device", "cpu", "--tiny"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     command += ["--tests", "^parity|gpt2|int4$", "--rounds", "1"]
     subprocess.run([*command, "--json", "out"], cwd=tmp_path, env=environment, check=True)
