@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 ROOT = Path("/")
 _OMP_PAUSE_SOFT = 1
 
+_M_ARENA_MAX = -8
+
 
 def usable_threads(root: Path = ROOT) -> int:
     """The smaller of the affinity mask and the CPU quota, rounded down, and at least one.
@@ -64,6 +66,13 @@ def processor_name(root: Path = ROOT) -> str:
 def may_have_gpu(root: Path = ROOT) -> bool:
     """A quick look for NVIDIA's driver, as importing PyTorch takes seconds."""
     return any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg"))
+
+
+def share_one_heap() -> None:
+    """glibc gives threads heaps of their own, and each keeps what was freed in it."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_ARENA_MAX" not in os.environ:
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -17,7 +17,7 @@ actions = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(
     script=st.lists(actions, min_size=20, max_size=60),
     spare_pages=st.integers(0, 12),

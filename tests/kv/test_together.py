@@ -1,6 +1,7 @@
 """The formats, policies, disk and orderings keep a request's bits, or refuse each other."""
 
 import tempfile
+from concurrent.futures import wait
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,13 @@ def test_rotation_changes_no_bit_and_computes_nothing_twice(tiny_model, tmp_path
         tbt_target=1e-9,
     )
     run = engine.backend.run
-    engine.backend.run = lambda batch: computed.extend(batch.chunks) or run(batch)
+
+    def run_when_loaded(batch):
+        wait([load.future for load in engine.scheduler.loading.values()])
+        computed.extend(batch.chunks)
+        return run(batch)
+
+    engine.backend.run = run_when_loaded
     assert engine.answers(jobs) == [alone(model, job) for job in jobs]
     assert engine.scheduler.preemptions > 20
     assert engine.cache.restored > 1000

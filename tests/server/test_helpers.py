@@ -11,7 +11,9 @@ def test_a_job_that_gives_way_while_holding_a_lock_still_finishes():
 
     def job():
         if is_held := lock.acquire(timeout=20):
-            time.sleep(0.02)
+            started = time.thread_time()
+            while time.thread_time() < started + 0.02:
+                pass
             checkpoint()
             lock.release()
         return is_held

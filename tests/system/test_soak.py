@@ -139,9 +139,7 @@ def test_soak(small_model, tmp_path):
         "--lora-modules",
         *(f"{n}={tmp_path / n}" for n in "abc"),
     ]
-    # Each of glibc's arenas keeps what its threads have freed, which would look like a leak.
-    environment = os.environ | {"MALLOC_ARENA_MAX": "1"}
-    with launched(small_model, *flags, env=environment) as (url, process, _):
+    with launched(small_model, *flags) as (url, process, _):
         counts, probes, memory = asyncio.run(soak(url, process, str(tmp_path / "c")))
         wait_until(lambda: scrape(url)["kv_cache_usage_perc"] == 0)
         metrics = scrape(url)

@@ -10,6 +10,7 @@ import click
 
 from plancha.cli.first_process import leave_pid_1
 from plancha.errors import PlanchaError
+from plancha.machine import share_one_heap
 
 _COMMANDS = ["bench", "chat", "claims", "critic", "drift", "kv", "plan", "serve", "tune"]
 
@@ -39,6 +40,7 @@ def plancha() -> None:
 
 def main() -> None:
     leave_pid_1()
+    share_one_heap()
     # These libraries would size their own pools by the host's cores, not by the CPU quota.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

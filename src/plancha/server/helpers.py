@@ -37,17 +37,17 @@ class Helpers:
             is_unwanted.set()
 
     def _job(self, is_unwanted: threading.Event, work: Callable[..., T], arguments: Any) -> T:
-        has_turn, began = self._turns.acquire(), time.monotonic()
+        has_turn, began = self._turns.acquire(), time.thread_time()
 
         def give_way() -> None:
             nonlocal has_turn, began
-            if (seconds := time.monotonic() - began) > _TURN_SECONDS:
+            if (seconds := time.thread_time() - began) > _TURN_SECONDS:
                 if has_turn:
                     self._turns.release()
                 # Resting for as long as it has worked leaves the streams most of their speed.
                 is_unwanted.wait(seconds if self._is_engine_busy() else 0.001)
                 has_turn = self._turns.acquire(timeout=_PATIENCE_SECONDS)
-                began = time.monotonic()
+                began = time.thread_time()
             if is_unwanted.is_set():
                 raise CancelledError
 
