@@ -22,7 +22,6 @@ from plancha.backends.sizing import DRAFT_KV_SHARE
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.speculation.config import Drafting
-from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Drafter, Speculator
@@ -135,6 +134,9 @@ class Runtime:
         engine.failure = loaded.failure
         if cache.enable_prefix_caching and not cache.shares_pages:
             logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
+        # On a GPU, steps with guesses need graphs of their own. Statistics would count wrong ones.
+        if not drafting and loaded.draft_backend == "cpu" and not cache.kv_statistics:
+            drafting = config.speculation.default_drafting(config.features())
         if drafting:
             drafter: Drafter
             if draft:
@@ -143,8 +145,8 @@ class Runtime:
                 kind = NgramDrafter if drafting.method == "ngram" else SuffixDrafter
                 drafter = kind(drafting.settings)
             logger.info("Speculation: %s, up to %d tokens", drafting.method, drafting.tokens)
-            costs = StepCosts.measure(backend, loaded.step_tokens, loaded.context)
-            engine.speculator = Speculator(drafter, drafting.tokens, costs)
+            is_shared = drafting.method != "ngram"
+            engine.speculator = Speculator(drafter, drafting.tokens, shares_rates=is_shared)
 
         if "max_tokens" in defaults:
             defaults["max_tokens"] = min(defaults["max_tokens"], loaded.context)

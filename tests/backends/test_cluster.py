@@ -11,7 +11,6 @@ from plancha.backends.cluster import loader as cluster_loader
 from plancha.backends.cluster.process_group import ProcessGroup
 from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.loading import LoadedBackend
-from plancha.engine.speculation.costs import StepCosts
 from plancha.graph.ops import record
 from tests.engine.test_invariance import params, prompts
 from tests.support.architectures import ARCHITECTURES, write_architecture
@@ -22,6 +21,7 @@ from tests.support.loading import engine_on
 from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens, write_model
 from tests.support.parts import LocalCluster
+from tests.support.speculation import FixedCosts
 
 TOKENS = random_tokens(100)
 
@@ -124,12 +124,8 @@ def test_a_split_model_speculates_and_changes_no_bit(deep_model, monkeypatch, sp
     def load_here(model, workload, neighbours):
         return LoadedBackend(LocalCluster(model.network, 64, **split), 640, 256, 1 << 22, 0)
 
-    def costs(backend, *_):
-        """Drafting always pays."""
-        return StepCosts(1 if isinstance(backend, LocalCluster) else 1e-6, 0, 0)
-
     monkeypatch.setattr(cluster_loader, "load", load_here)
-    monkeypatch.setattr(StepCosts, "measure", costs)
+    monkeypatch.setattr("plancha.engine.speculation.speculator.GuessCosts", FixedCosts)
     # With few tokens to choose from, lookups find matches. A rounded draft model is often right.
     jobs = [random_tokens(20 + 50 * at, at) for at in range(5)]
     few = {"allowed_token_ids": [5, 6]} if method == "ngram" else {}

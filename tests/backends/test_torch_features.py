@@ -19,7 +19,6 @@ from plancha.backends.torch.device import Device
 from plancha.backends.torch.plain import attention
 from plancha.backends.torch.program import TorchProgram
 from plancha.backends.torch.step import Step
-from plancha.engine.speculation.costs import StepCosts
 from plancha.graph.ops import record
 from tests.support import engine_checks
 from tests.support.adapters import write_adapter
@@ -30,6 +29,7 @@ from tests.support.logits import all_logits, open_model
 from tests.support.models import edited_copy, random_tokens, write_model
 from tests.support.parity import assert_matches_transformers
 from tests.support.servers import wait_until
+from tests.support.speculation import FixedCosts
 from tests.support.subjects import torch_subject
 
 load = partial(engine_checks.load, device="cpu", dtype="float32")
@@ -130,7 +130,7 @@ def test_speculation_changes_no_bit(tiny_model, method):
     config = {"method": method} | ({"model": str(tiny_model)} if method == "draft_model" else {})
     llm = load(tiny_model, speculative_config=config)
     backend, lengths = engine_of(llm).backend, []
-    engine_of(llm).speculator._costs = StepCosts(100, 0, 0)  # whatever this machine's are
+    engine_of(llm).speculator.costs = FixedCosts()
     run = backend.run
     backend.run = lambda batch: lengths.append(len(batch.logits_requests)) or run(batch)
     params = SamplingParams(temperature=0, max_tokens=70, logprobs=1, allowed_token_ids=[5, 6])

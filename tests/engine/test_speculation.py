@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams, StructuredOutputsParams
 from plancha.engine.speculation.acceptance import GRADES, DraftToken
-from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.costs import GuessCosts
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Offer, Speculator
 from plancha.text.dialects import Dialect
@@ -20,8 +20,9 @@ from tests.support.loading import load_generator
 from tests.support.models import byte_ids, random_tokens, write_model
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
+from tests.support.speculation import FixedCosts
 
-FREE = StepCosts(first_row=1, further_row=0, row_per_key=0)
+FREE = FixedCosts()
 
 
 class Oracle:
@@ -48,7 +49,8 @@ class Oracle:
 
 
 def with_speculator(llm, drafter, costs=FREE):
-    llm._generator.engine.speculator = Speculator(drafter, 9, costs)
+    llm._generator.engine.speculator = Speculator(drafter, 9)
+    llm._generator.engine.speculator.costs = costs
     return llm._generator.engine.speculator.stats
 
 
@@ -119,7 +121,8 @@ def test_it_works_with_an_adapter_and_a_thinking_budget(tiny_model, tmp_path):
         return [(d.parts, d.logprobs) for d in generator.run(choices)], choices[0].request.tokens
 
     expected = answer()
-    generator.engine.speculator = Speculator(Oracle([expected[1]], 0.1), 9, FREE)
+    generator.engine.speculator = Speculator(Oracle([expected[1]], 0.1), 9)
+    generator.engine.speculator.costs = FREE
     assert answer() == expected
     assert sum(generator.engine.speculator.stats.accepted_at) > 20
 
@@ -148,7 +151,7 @@ def test_drafts_grow_when_they_are_right_and_stop_when_they_cannot_pay(tiny_mode
     def stats(errors, streams=1):
         prompts, llm = [[5 + i] for i in range(streams)], LLM(tiny_model)
         texts = full_texts(llm.generate(prompts, params))
-        counts = with_speculator(llm, Oracle(texts, errors), StepCosts(10, 2, 0))
+        counts = with_speculator(llm, Oracle(texts, errors), FixedCosts(5, 2))
         llm.generate(prompts, params)
         return counts
 
@@ -175,12 +178,62 @@ def test_each_method_gives_a_real_models_own_answer(small_model, method, tempera
     llm = LLM(small_model, speculative_config=config, kv_cache_memory_bytes=1 << 27)
     engine = llm._generator.engine
     speculator = engine.speculator
-    speculator._costs = StepCosts(100, 0, 0)  # so that the test does not depend on this machine
+    speculator.costs = FREE
     guessed = llm.chat(chat, params)[0].outputs
     engine.speculator = None
     llm.reset_prefix_cache()
     assert guessed == llm.chat(chat, params)[0].outputs
     assert sum(speculator.stats.accepted_at) >= 5
+
+
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.6])
+def test_the_cost_of_a_guess_is_learned_from_noisy_steps(share):
+    costs, rng = GuessCosts(), random.Random(0)
+    for step in range(400):
+        guesses = rng.choice([0, 0, 1, 3, 8]) if step else 0
+        held_up = 20 if step % 150 == 0 else 1
+        costs.observe(1, guesses, 0.01 * (1 + share * guesses) * rng.uniform(0.95, 1.05) * held_up)
+    assert costs.row_share(1) == pytest.approx(share, abs=0.04)
+    assert costs.step_seconds(1) == pytest.approx(0.01, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "variable", "is_on"),
+    [
+        ({}, "", True),
+        ({}, "0", True),
+        ({}, "1", False),
+        ({"speculation": False}, "", False),
+        ({"kv_policy": "h2o"}, "", False),
+        ({"kv_statistics": True}, "", False),
+        ({"backend": "torch"}, "", False),
+        ({"speculative_config": {"method": "suffix"}}, "1", True),
+    ],
+)
+def test_lookup_is_on_by_default_where_it_can_be(tiny_model, monkeypatch, options, variable, is_on):
+    monkeypatch.setenv("PLANCHA_NO_SPECULATION", variable)
+    assert bool(load_generator(tiny_model, **options).engine.speculator) is is_on
+
+
+def test_speculation_cannot_be_both_off_and_configured(tiny_model):
+    with pytest.raises(ModelError, match="speculation turned off"):
+        LLM(tiny_model, speculation=False, speculative_config={"method": "ngram"})
+
+
+def test_by_default_no_request_changes_the_guesses_for_another(tiny_model):
+    params = SamplingParams(temperature=1, seed=3, max_tokens=150, allowed_token_ids=[5, 6, 7])
+
+    def drafted(earlier):
+        llm = LLM(tiny_model)
+        speculator = llm._generator.engine.speculator
+        speculator.costs = FixedCosts(8, 2)
+        for tokens in earlier:
+            llm.generate([5, 6], SamplingParams(max_tokens=200, allowed_token_ids=tokens))
+        before = speculator.stats.drafted
+        llm.generate([9], params)
+        return speculator.stats.drafted - before
+
+    assert drafted([]) == drafted([[5]]) == drafted([[5, 6, 7, 8]]) > 0
 
 
 def guessed(drafter, text, salt=""):

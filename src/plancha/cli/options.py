@@ -49,7 +49,7 @@ _RUNNING = _LOADING | {
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "seed", "schedule"),
     *("kv_cache_memory_bytes", "gpu_memory_utilization", "enable_prefix_caching"),
     *("kv_cache_dtype", "kv_calibration", "kv_policy", "kv_budget", "kv_disk_dir", "kv_disk_bytes"),
-    *("speculative_config", "chat_template", "chat_template_date"),
+    *("speculation", "speculative_config", "chat_template", "chat_template_date"),
 }
 # Commands without these measure the CPU.
 _GPU = {"backend", "device", "dtype", "enforce_eager", "kv_host_bytes"}

@@ -147,11 +147,10 @@ class Engine:
     def _launch(self, plan: Plan[Request]) -> _Launch:
         # Beside a prompt, a step is bound by arithmetic, and a draft costs as much as a token.
         may_draft = bool(self.speculator) and all(each.is_decoding for each in plan.ends)
-        proposals = (
-            self.speculator.draft(list(plan.ends), plan.budget)
-            if self.speculator and may_draft
-            else {}
-        )
+        proposals = {}
+        if self.speculator and may_draft:
+            self.speculator.costs.token_seconds = self._pacer.token_seconds
+            proposals = self.speculator.draft(list(plan.ends), plan.budget)
         launch = _Launch(time.monotonic(), may_draft=may_draft)
         batch = self._assemble(plan, proposals, launch)
         if self._pipeline:

@@ -12,11 +12,11 @@ class DraftToken(NamedTuple):
 
 
 class AcceptanceRates:
-    """The recent acceptance rate of each grade. A request's starts from that of all."""
+    """The recent acceptance rate of each grade. A request's may start from that of all."""
 
-    def __init__(self, general: "AcceptanceRates | None" = None) -> None:
+    def __init__(self, general: "AcceptanceRates | None" = None, memory: float = 0.9) -> None:
         self._general = general
-        self._memory = 0.9 if general else 0.99
+        self._memory = memory
         self._hits = [0.0] * GRADES
         self._tries = [0.0] * GRADES
 

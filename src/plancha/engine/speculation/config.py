@@ -1,6 +1,7 @@
 """vLLM's `speculative_config`."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +30,21 @@ class SpeculationConfig(PartConfig):
     speculative_config: Mapping[str, Any] | None = flag(
         None, "How to guess tokens ahead.", parse=json_object, page="speculation.md"
     )
+    speculation: bool = flag(
+        True,
+        "Guess tokens from the request's own text, where the set-up allows it. No answer changes.",
+        page="speculation.md",
+    )
 
     def __post_init__(self) -> None:
-        self.drafting()
+        if self.drafting() and not self.speculation:
+            raise ModelError("speculative_config cannot be used with speculation turned off")
+
+    def default_drafting(self, features: Iterable[Feature]) -> "Drafting | None":
+        """For when none is asked for."""
+        is_off = not self.speculation or os.getenv("PLANCHA_NO_SPECULATION", "") not in ("", "0")
+        is_allowed = any(FromPolicy.ROLLBACK in each.provides for each in features)
+        return Drafting.read({"method": "ngram"}) if is_allowed and not is_off else None
 
     def drafting(self) -> "Drafting | None":
         return None if (values := self.speculative_config) is None else Drafting.read(values)

@@ -1,27 +1,62 @@
 """What a step costs on this machine."""
 
+import math
 import time
 from dataclasses import dataclass
 
 from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Sampling, tables_of
 
-# In a step of so many, no arithmetic hides any longer behind the wait for the weights.
-_CROWD = 8
+_MEMORY = 0.99  # of each step, for what is known of guesses' rows
+_PRIOR_ROWS = 8  # that the first estimate counts as
+_FRESH_STEPS = 16  # for which a step without guesses is a fair comparison
+
+
+class GuessCosts:
+    """What checking a guess adds to a step. It is learned while serving, so start-up takes no time.
+
+    `rows` is the number of requests in a step.
+    """
+
+    def __init__(self) -> None:
+        self._plain: dict[int, float] = {}  # the seconds of a step without guesses
+        self._last_plain = 0, 0  # its rows, and the steps since
+        # For steps of about the same size: guesses, and the plain steps' worth that they took.
+        self._seen: dict[int, tuple[float, float]] = {}
+        self.token_seconds = math.inf  # of a prompt's token
+
+    def step_seconds(self, rows: int) -> float | None:
+        return self._plain.get(rows)
+
+    def row_share(self, rows: int) -> float:
+        """Of a step without guesses. It starts as if reading the weights cost two rows."""
+        prior = min(1 / (rows + 2), self.token_seconds / self._plain[rows])
+        guesses, excess = self._seen.get(rows.bit_length(), (0, 0))
+        return max(0, excess + _PRIOR_ROWS * prior) / (guesses + _PRIOR_ROWS)
+
+    def observe(self, rows: int, guesses: int, seconds: float) -> None:
+        usual = self._plain.setdefault(rows, seconds)
+        last_rows, age = self._last_plain if guesses else (rows, -1)
+        self._last_plain = last_rows, age + 1
+        seen, excess = self._seen.get(rows.bit_length(), (0, 0))
+        # Each `min` is for a step that was held up.
+        if guesses and last_rows == rows and age < _FRESH_STEPS:
+            seen, excess = seen + guesses, excess + min(seconds / usual - 1, guesses / rows)
+        else:
+            seconds /= 1 + guesses * self.row_share(rows)
+            self._plain[rows] = min(0.7 * usual + 0.3 * min(seconds, 1.5 * usual), 1.5 * seconds)
+        self._seen[rows.bit_length()] = seen * _MEMORY, excess * _MEMORY
 
 
 @dataclass(frozen=True)
 class StepCosts:
-    """In seconds."""
+    """A draft model's, in seconds."""
 
     first_row: float
     further_row: float
     row_per_key: float  # what each token of its context adds to a row
-    crowded_row: float = 0.0
 
-    def row(self, context: int, rows: int = 1) -> float:
-        """One more, in a step that already has `rows`."""
-        own = max(self.further_row, self.crowded_row) if rows >= _CROWD else self.further_row
-        return own + self.row_per_key * context
+    def row(self, context: int) -> float:
+        return self.further_row + self.row_per_key * context
 
     @classmethod
     def measure(cls, backend: Backend, max_tokens: int, context: int) -> "StepCosts":
@@ -44,10 +79,8 @@ class StepCosts:
         rows = min(12, max_tokens, context)
         far = min(2048, context - rows)
         one, many, deep = seconds(1, 0), seconds(rows, 0), seconds(rows, far)
-        crowd = min(3 * rows, max_tokens, context)
         return cls(
             one,
             max(0, many - one) / max(1, rows - 1),
             max(0, deep - many) / rows / max(1, far),
-            (seconds(crowd, 0) - many) / max(1, crowd - rows),
         )

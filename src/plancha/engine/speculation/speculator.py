@@ -12,7 +12,7 @@ from typing import Protocol
 from plancha.backends.batch import Sample
 from plancha.engine.request import Output, Request
 from plancha.engine.speculation.acceptance import AcceptanceRates, DraftToken
-from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.costs import GuessCosts
 
 logger = logging.getLogger(__name__)
 
@@ -57,32 +57,33 @@ def verify(request: Request, drafts: Sequence[int], samples: Sequence[Sample]) -
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, most: int, costs: StepCosts) -> None:
+    def __init__(self, drafter: Drafter, most: int, *, shares_rates: bool = True) -> None:
+        """Without shared rates, how fast a request goes tells nothing of another's text."""
         self.stats = SpeculationStats(accepted_at=[0] * most)
         self._drafter = drafter
         self._most = most
-        self._costs = costs
-        self._general = AcceptanceRates()
+        self.costs = GuessCosts()
+        self._general = AcceptanceRates(memory=0.99) if shares_rates else None
         self._rates: dict[Request, AcceptanceRates] = {}
         self._guesses: dict[Request, Sequence[DraftToken]] = {}  # of the steps under way
         self._undraftable: set[Request] = set()
-        self._plain_seconds: dict[int, float] = {}  # of a step without guesses, by its rows
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
         """Guesses for a step in which all the requests are decoding."""
-        costs, count = self._costs, len(requests)
-        seconds = (
-            self._plain_seconds.get(count) or costs.first_row + (count - 1) * costs.further_row
-        )
-        rate = _MARGIN * count / seconds
+        for request in requests:
+            if request not in self._rates:
+                self._rates[request] = AcceptanceRates(self._general)
+        count = len(requests)
+        seconds = self.costs.step_seconds(count)
+        if not seconds or (price := _MARGIN * count * self.costs.row_share(count)) >= 1:
+            return {}
         offers = {}
         for request in requests:
             most = min(self._most, request.max_length - len(request.tokens) - 1, spare_rows)
-            if request not in self._rates:
-                self._rates[request] = AcceptanceRates(self._general)
-            price = rate * costs.row(len(request.tokens), count)
-            if most > 0 and price < 1 and request not in self._undraftable:
-                offers[request] = Offer(most, self._rates[request], price, rate)
+            if most > 0 and request not in self._undraftable:
+                offers[request] = Offer(
+                    most, self._rates[request], price, _MARGIN * count / seconds
+                )
 
         drafts = {}
         for request, guesses in self._propose(offers).items():
@@ -105,11 +106,7 @@ class Speculator:
                 self.stats.drafted += len(drafts)
                 for at in range(len(request.tokens) - start - 1):
                     self.stats.accepted_at[at] += 1
-                seconds -= len(drafts) * self._costs.row(start, len(step))
-        # A step that was held up would otherwise make guesses look cheap for a while.
-        seconds = max(seconds, self._costs.first_row)
-        usual = self._plain_seconds.get(len(step), seconds)
-        self._plain_seconds[len(step)] = 0.8 * usual + 0.2 * min(seconds, 1.5 * usual)
+        self.costs.observe(len(step), sum(len(drafts) for _, drafts in step.values()), seconds)
 
     def forget(self, request: Request) -> None:
         self._undraftable.discard(request)
