@@ -44,7 +44,7 @@ def row(name, model_type, *sizes):
         weight_bytes(model, *forms) for forms in [(BF16, BF16), METHODS["q8"], METHODS["q4"]]
     ]
     heads = config.num_hidden_layers * config.num_key_value_heads
-    cache = heads * slab_bytes("F16", config.head_dim) * CONTEXT // PAGE_TOKENS
+    cache = heads * slab_bytes("INT16", config.head_dim) * CONTEXT // PAGE_TOKENS
     figures = [model.num_parameters() / 1e9, *(size / GIB for size in [*weights, cache])]
     return " | ".join(["", name, *(f"{figure:.2f}" for figure in figures), ""]).strip()
 

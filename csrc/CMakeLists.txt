@@ -10,12 +10,14 @@ target_compile_options(plancha_options INTERFACE -Wall -Wextra -ffp-contract=off
 
 add_library(plancha_core STATIC
   runtime/adapters.cpp
+  runtime/affinity.cpp
   runtime/attention.cpp
   runtime/ceilings.cpp
   runtime/dispatch.cpp
   runtime/experts.cpp
   runtime/fetcher.cpp
   runtime/heavy_hitters.cpp
+  runtime/interleave.cpp
   runtime/layer_cache.cpp
   runtime/matmul.cpp
   runtime/program.cpp
@@ -57,4 +59,5 @@ if(processor MATCHES "^(x86_64|AMD64)$")
   add_kernels(avx512vnni avx512 ${avx512} -mavx512vnni -DPLANCHA_VNNI)
 elseif(processor MATCHES "^(aarch64|arm64)$")
   add_kernels(neon neon -march=armv8.2-a+dotprod)
+  add_kernels(i8mm neon -march=armv8.2-a+dotprod+i8mm -DPLANCHA_I8MM)
 endif()

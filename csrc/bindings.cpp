@@ -14,6 +14,7 @@
 
 #include "runtime/ceilings.h"
 #include "runtime/dispatch.h"
+#include "runtime/interleave.h"
 #include "runtime/program.h"
 #include "runtime/scale_search.h"
 
@@ -230,7 +231,8 @@ class BoundProgram : public Program {
             .block_bytes = size_t(positive(field<int>(schedule, "block_kib"))) << 10,
             .tasks_per_thread = positive(field<uint16_t>(schedule, "tasks_per_thread")),
             .prefetch_bytes = field<uint16_t>(schedule, "prefetch_bytes"),
-            .team_tokens = positive(field<uint16_t>(schedule, "team_tokens"))};
+            .streams = std::min(kMaxStreams, positive(field<int>(schedule, "streams"))),
+            .unpack_tokens = positive(field<int>(schedule, "unpack_tokens"))};
   }
 
   static int positive(int size) {
@@ -270,9 +272,35 @@ auto profile(BoundProgram& program, nb::handle source) {
   return tuples;
 }
 
+std::vector<Placement> read_placements(nb::handle source) {
+  std::vector<Placement> placements;
+  for (nb::handle each : source) {
+    placements.push_back({field<std::vector<int>>(each, "cpus"), field<int>(each, "node"),
+                          field<float>(each, "speed")});
+    require(placements.back().speed > 0 && placements.back().speed <= 1, "no such speed");
+  }
+  require(!placements.empty(), "there must be a thread");
+  return placements;
+}
+
+void interleave_blocks(Array<const uint8_t, 3> rows, std::vector<std::pair<int, int>> fields,
+                       Array<uint8_t, 2> out) {
+  size_t block_bytes = 0;
+  for (const auto& [size, count] : fields) {
+    require((size == 1 || size == 2 || size == 4) && count > 0, "no such field");
+    block_bytes += size_t(size) * count;
+  }
+  require(rows.shape(0) == out.shape(0) * kPanel && rows.shape(2) == block_bytes &&
+              rows.size() == out.size(),
+          "the shapes do not match");
+  const nb::gil_scoped_release release;
+  for (size_t panel = 0; panel < out.shape(0); ++panel)
+    interleave(rows.data() + panel * out.shape(1), rows.shape(1), fields,
+               out.data() + panel * out.shape(1));
+}
+
 auto ceilings(ThreadPool& pool, std::string_view instruction_set, Array<const uint8_t, 1> memory) {
-  const std::lock_guard lock(pool.turn);
-  const KernelFloatMode mode;
+  const ThreadPool::Turn turn(pool);
   const Ceilings found =
       measure_ceilings(find_kernels(instruction_set), pool,
                        reinterpret_cast<const std::byte*>(memory.data()), memory.size());
@@ -305,6 +333,11 @@ NB_MODULE(_native, module) {
     for (size_t i = 0; i < scales.size(); ++i) scales(i) = search_q4_scale(&groups(i, 0));
   });
 
+  module.def("interleave", interleave_blocks);
+  module.def("place_memory", [](Array<uint8_t, 1> memory, std::vector<int> nodes) {
+    place_memory(std::as_writable_bytes(std::span(memory.data(), memory.size())), nodes);
+  });
+
   nb::enum_<Finish>(module, "Finish")
       .value("STORE", Finish::kStore)
       .value("ADD", Finish::kAdd)
@@ -312,11 +345,13 @@ NB_MODULE(_native, module) {
       .value("GATE", Finish::kGate);
 
   nb::class_<ThreadPool>(module, "Threads", nb::is_weak_referenceable())
-      .def("__init__",
-           [](ThreadPool* self, int count) {
-             require(count > 0, "there must be a thread");
-             new (self) ThreadPool(count);
-           })
+      .def(
+          "__init__",
+          [](ThreadPool* self, nb::handle placements, bool is_simulated) {
+            new (self) ThreadPool(read_placements(placements), is_simulated);
+          },
+          nb::arg("placements"), nb::arg("is_simulated") = false)
+      .def("take_task_times", &ThreadPool::take_task_times)
       .def("ceilings", ceilings);
   nb::class_<BoundAdapter>(module, "Adapter").def(nb::init<std::vector<BoundAdapter::Matrices>>());
 

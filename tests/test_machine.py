@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,10 +12,11 @@ GIB = 1 << 30
 def root(tmp_path, monkeypatch):
     """A function that lays out the files of a machine with 16 cores and 64 GiB free."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
 
     def lay_out(cgroup, files):
         contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-        contents |= {"proc/self/cgroup": cgroup, "proc/meminfo": f"MemAvailable: {64 << 20} kB\n"}
+        contents |= {"proc/self/cgroup": cgroup}
         for name, text in contents.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(str(text))

@@ -86,14 +86,38 @@ struct LowRank {
   int inputs = 0, outputs = 0;  // padded
 };
 
-// How a step's tokens are grouped into matmul tiles. Only the last tile may be short.
+// How a step's tokens are grouped into matmul tiles. The first few have one token more.
 struct Tiling {
-  int tokens;
+  int tiles;
   int tile_tokens;
+  int longer_tiles;
+  bool unpacks;  // whether there are enough tokens to pay for unpacking the weights
+
+  // Whether the weights are only passed over once, as they arrive from memory.
+  constexpr bool streams() const { return tiles == 1 && !unpacks; }
+  constexpr int first_of(int tile) const {
+    return tile * tile_tokens + (tile < longer_tiles ? tile : longer_tiles);
+  }
+  constexpr int tile_of(int token) const {
+    return token < first_of(longer_tiles) ? token / (tile_tokens + 1)
+                                          : (token - longer_tiles) / tile_tokens;
+  }
 };
+
+// The most tiles that one call of `multiply` may be given.
+constexpr int kMaxBlockTiles = 64;
 
 struct Range {
   int begin, end;
+};
+
+constexpr int kMaxStreams = 8;
+
+// A run of panels. If the tiling streams, then also those that are a multiple of `distance` further
+// on, up to `end`.
+struct Panels {
+  Range first;
+  int distance, end;
 };
 
 struct WeightFormat {
@@ -102,10 +126,11 @@ struct WeightFormat {
   int block_bytes;         // of one row
   int packed_group_bytes;  // that `pack` makes of 32 activations
   int max_tile_tokens;
+  int max_unpacked_tile_tokens;  // 0 if it is never unpacked
   bool is_integer;
   // Writes one token's activations where `multiply` wants them.
   void (*pack)(const float* row, int columns, int token, Tiling, std::byte* packed);
-  void (*multiply)(const Product&, const std::byte* packed, Tiling, Range tiles, Range panels,
+  void (*multiply)(const Product&, const std::byte* packed, Tiling, Range tiles, const Panels&,
                    int prefetch_bytes);
   void (*read_row)(const Matrix&, int row, float* out);
 };

@@ -19,8 +19,12 @@ namespace plancha::PLANCHA_ISA {
   for (int key = query.keys.end / kLanes * kLanes; key < last; key += kLanes)
     store(scores + key, keep_first(load<F32>(scores + key), query.keys.end - key, -kInfinity));
   F32 tops = splat(-kInfinity);
-  for (int key = first; key < query.keys.end; key += kLanes)
-    tops = max(tops, load<F32>(scores + key));
+  for (int key = first; key < query.keys.end; key += kPageTokens) {
+    F32 own = load<F32>(scores + key);
+    PLANCHA_UNROLL
+    for (int i = kLanes; i < kPageTokens; i += kLanes) own = max(own, load<F32>(scores + key + i));
+    tops = max(tops, own);
+  }
   const float top = largest_lane(tops);
   query.summary[padded(head_dim)] = top;
   query.summary[padded(head_dim) + 1] = sum_of(last - first, [&](int key) {

@@ -67,7 +67,46 @@ struct QuantisedFormat {
 };
 
 template <class Format>
-concept HasMinimum = requires { &Format::minimum; };
+concept HasMinimum = requires(typename Format::Block block) { Format::minimum(block, 0, 0); };
+
+// One group of a panel with nothing left to work out, a byte for each code. Formats that agree on
+// these four facts unpack to the same type, so they share the code that multiplies it.
+template <int MaxCode, int Zero, int Span, bool Minimum>
+struct Unpacked : QuantisedFormat<MaxCode, Zero, Span> {
+  struct alignas(64) Block {
+    uint32_t codes[kGroup / 4][kPanel];
+    float scales[kGroup / Span + Minimum][kPanel];  // and then the minimums
+  };
+  PLANCHA_INLINE static U32 codes(const Block& block, int, int step, int row) {
+    return load<U32>(block.codes[step] + size_t(row));
+  }
+  PLANCHA_INLINE static F32 scale(const Block& block, int, int span, int row) {
+    return load<F32>(block.scales[span] + size_t(row));
+  }
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int row)
+    requires Minimum
+  {
+    return load<F32>(block.scales[kGroup / Span] + size_t(row));
+  }
+};
+
+template <class Format>
+using UnpackedOf = Unpacked<Format::kMaxCode, Format::kZero, Format::kSpan, HasMinimum<Format>>;
+
+template <class Format>
+PLANCHA_INLINE void unpack(const typename Format::Block& block, int group,
+                           typename UnpackedOf<Format>::Block& out) {
+  for (int row = 0; row < kPanel; row += kLanes) {
+    PLANCHA_UNROLL
+    for (int step = 0; step < kGroup / 4; ++step)
+      store(&out.codes[step][row], Format::codes(block, group, step, row));
+    PLANCHA_UNROLL
+    for (int span = 0; span < kGroup / Format::kSpan; ++span)
+      store(&out.scales[span][row], Format::scale(block, group, span, row));
+    if constexpr (HasMinimum<Format>)
+      store(&out.scales[kGroup / Format::kSpan][row], Format::minimum(block, group, row));
+  }
+}
 
 // A row's last block may be only partly used.
 template <class Format>

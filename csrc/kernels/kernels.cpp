@@ -3,7 +3,8 @@
 
 #include "kernels/attention.h"
 #include "kernels/kv_coded.h"
-#include "kernels/kv_float.h"
+#include "kernels/kv_fp8.h"
+#include "kernels/kv_int16.h"
 #include "kernels/matmul.h"
 #include "kernels/probes.h"
 #include "kernels/quantised_formats.h"
@@ -35,8 +36,8 @@ constexpr WeightFormat kFormats[] = {
 };
 
 constexpr KvFormat kKvFormats[] = {
-    describe_kv<FloatKeys<16>, FloatValues<16>>("F16"),
-    describe_kv<FloatKeys<8>, FloatValues<8>>("FP8"),
+    describe_kv<Int16Keys, Int16Values>("INT16"),
+    describe_kv<Fp8Keys, Fp8Values>("FP8"),
     describe_kv<CodedKeys<8>, CodedValues<8>>("INT8"),
     describe_kv<CodedKeys<8>, CodedValues<4>>("K8V4"),
     describe_kv<CodedKeys<4>, CodedValues<4>>("INT4"),

@@ -12,7 +12,8 @@
 
 namespace plancha::PLANCHA_ISA {
 
-using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+// Two thirds of the int16 cache's, as unpacking takes registers.
+constexpr int kCodedTileSums = kPairTileSums * 2 / 3, kCodedTileRows = kPairTileTokens * 2 / 3;
 
 // So that 256 products with 8-bit codes fit an int32.
 constexpr float kLargestFactor = 32767;
@@ -36,11 +37,10 @@ void quantise(const Head& head, std::byte* token, int32_t (&codes)[kMaxHeadDim])
   }
 }
 
-// sums[row][v] += the two codes in each lane of words[v], at `shift(v)` within its halves, times
-// the pair of factors at factors[row][at].
+// As add_products, for the codes at `shift(v)` within the halves of each lane of words[v].
 template <int Bits, int Count, int Vectors, int Size>
-PLANCHA_INLINE void add_pairs(I32 (&sums)[Count][Vectors], const U32 (&words)[Vectors], auto shift,
-                              const uint32_t (&factors)[Count][Size], int at) {
+PLANCHA_INLINE void add_pairs(PairSums (&sums)[Count][Vectors], const U32 (&words)[Vectors],
+                              auto shift, const uint32_t (&factors)[Count][Size], int at) {
   constexpr uint16_t kMask = (1 << Bits) - 1;
   I16 codes[Vectors];
   PLANCHA_UNROLL
@@ -48,19 +48,14 @@ PLANCHA_INLINE void add_pairs(I32 (&sums)[Count][Vectors], const U32 (&words)[Ve
     const U16 shifted = U16(words[v]) >> shift(v);
     codes[v] = I16(shift(v) + Bits == 16 ? shifted : shifted & kMask);
   }
-  PLANCHA_UNROLL
-  for (int row = 0; row < Count; ++row) {
-    const U32 pair = splat_word(&factors[row][at]);
-    PLANCHA_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[row][v] += widen(codes[v], pair);
-  }
+  add_products(sums, codes, factors, at);
 }
 
 // A word has a few consecutive dimensions: the even ones in its low half, and the odd ones in its
 // high half.
 template <int Bits>
 struct CodedKeys {
-  static constexpr int kTileRows = kIntTileTokens;
+  static constexpr int kTileRows = kCodedTileRows;
   static constexpr int kPairs = 16 / Bits;  // in a word
 
   static int words_of(int dims) { return ceil_div(dims, 2 * kPairs); }
@@ -84,7 +79,7 @@ struct CodedKeys {
 
   template <int Count>
   [[gnu::noinline]] static void score(const Tile& tile) {
-    constexpr int kVectors = tile_vectors(kIntTileSums, Count);
+    constexpr int kVectors = tile_vectors(kCodedTileSums, Count);
     const int dims = tile.segment.head_dim, word_count = words_of(dims);
     alignas(64) uint32_t factors[Count][kMaxHeadDim / 2];
     float units[Count], totals[Count];
@@ -100,7 +95,7 @@ struct CodedKeys {
       const std::byte *part = tile.keys(page), *upcoming = tile.after_keys(page);
       prefetch_lines(upcoming, 2 * kHeaderBytes);
       for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
-        I32 sums[Count][kVectors] = {};
+        PairSums sums[Count][kVectors] = {};
         for (int word = 0; word < word_count; ++word) {
           const int at = (2 + word) * kHeaderBytes + 4 * lane;
           prefetch_lines(upcoming + at, kVectors * sizeof(U32));
@@ -116,9 +111,9 @@ struct CodedKeys {
         for (int i = 0; i < Count * kVectors; ++i) {
           const int row = i / kVectors, key = lane + i % kVectors * kLanes;
           const F32 base = load<F32>(part + kHeaderBytes + 4 * key) * totals[row];
-          store(
-              &scores[row][page * kPageTokens + key],
-              fma(to_float(sums[row][i % kVectors]), load<F32>(part + 4 * key), base) * units[row]);
+          store(&scores[row][page * kPageTokens + key],
+                fma(to_float(total_of(sums[row][i % kVectors])), load<F32>(part + 4 * key), base) *
+                    units[row]);
         }
       }
     }
@@ -127,11 +122,10 @@ struct CodedKeys {
  private:
   // Returns their sum, which is exact.
   static float round_query(const Head& query, float factor, uint32_t* pairs) {
-    using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
     F32 totals = {};
     for (int dim = 0; dim < padded(query.dims); dim += kLanes) {
       const F32 rounded = nearest(query.at(dim) * factor);
-      store(pairs + dim / 2, __builtin_convertvector(low_halves(rounded, 1), Halves));
+      store_int16(pairs + dim / 2, rounded, 1);
       totals += rounded;
     }
     return sum_of_lanes(totals);
@@ -168,7 +162,7 @@ struct CodedValues {
 
   template <int Count>
   [[gnu::noinline]] static void weigh(const Tile& tile) {
-    constexpr int kVectors = tile_vectors(kIntTileSums, Count);
+    constexpr int kVectors = tile_vectors(kCodedTileSums, Count);
     alignas(64) uint32_t factors[Count][kSegmentTokens / 2];
     Rounding roundings[Count];
     for (int row = 0; row < Count; ++row) roundings[row] = round_weights(tile, row, factors[row]);
@@ -176,13 +170,13 @@ struct CodedValues {
     for (int dim = 0; dim < tile.segment.head_dim; dim += kPanel) {
       PLANCHA_UNROLL
       for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
-        I32 sums[Count][kVectors] = {};
+        PairSums sums[Count][kVectors] = {};
         for (int page = tile.pages.begin; page < tile.pages.end; ++page)
           add_page(sums, tile, page, dim, lane, factors);
         PLANCHA_UNROLL
         for (int i = 0; i < Count * kVectors; ++i) {
           const auto [unit, base, total] = roundings[i / kVectors];
-          const U32 centred = U32(sums[i / kVectors][i % kVectors]) - kCentre * total;
+          const U32 centred = U32(total_of(sums[i / kVectors][i % kVectors])) - kCentre * total;
           store(tile.queries[i / kVectors].summary + dim + lane + i % kVectors * kLanes,
                 fma(to_float(I32(centred)), splat(unit), splat(base)));
         }
@@ -233,7 +227,7 @@ struct CodedValues {
   }
 
   template <int Count, int Vectors>
-  PLANCHA_INLINE static void add_page(I32 (&sums)[Count][Vectors], const Tile& tile, int page,
+  PLANCHA_INLINE static void add_page(PairSums (&sums)[Count][Vectors], const Tile& tile, int page,
                                       int dim, int lane,
                                       const uint32_t (&factors)[Count][kSegmentTokens / 2]) {
     const std::byte *part = tile.values(page), *upcoming = tile.after_values(page);

@@ -70,6 +70,27 @@ PLANCHA_INLINE U32 low_halves(F32 x, float factor) {
   return U32(fma(x, splat(factor), splat(kRounder))) & 0xffff;
 }
 
+// A unit short of the limit, for errors in the last bit of a scale.
+constexpr float kLargestInt16 = 32766;
+
+// Stores x * factor, rounded, as consecutive int16s.
+PLANCHA_INLINE void store_int16(void* to, F32 x, float factor) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  store(to, __builtin_convertvector(U32(fma(x, splat(factor), splat(kRounder))), Halves));
+}
+
+// sums[row][v] += the two int16s in each lane of codes[v], times the pair at factors[row][at].
+template <int Count, int Vectors, int Size>
+PLANCHA_INLINE void add_products(PairSums (&sums)[Count][Vectors], const I16 (&codes)[Vectors],
+                                 const uint32_t (&factors)[Count][Size], int at) {
+  PLANCHA_UNROLL
+  for (int row = 0; row < Count; ++row) {
+    const U32 pair = splat_word(&factors[row][at]);
+    PLANCHA_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[row][v] = add_pair(sums[row][v], codes[v], pair);
+  }
+}
+
 // A slot that has no weight may hold a stale NaN.
 PLANCHA_INLINE F32 weighted(F32 weights, F32 x) { return weights == 0 ? weights : weights * x; }
 

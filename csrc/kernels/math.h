@@ -78,13 +78,14 @@ PLANCHA_INLINE float sum_of_lanes(F32 x) {
   return fold(x, [](auto a, auto b) { return a + b; });
 }
 
-template <size_t First, size_t... Lane>
-PLANCHA_INLINE F32 alternate_lanes(F32 a, F32 b, std::index_sequence<Lane...>) {
-  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+// Of each run of 2 * Width lanes, in `a` and then in `b`, the lower half or the upper.
+template <size_t Width, size_t Upper, size_t... Lane>
+PLANCHA_INLINE F32 half_runs(F32 a, F32 b, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector(a, b, ((Lane / Width * 2 + Upper) * Width + Lane % Width)...);
 }
 
-// Lane i of the result combines all the lanes of vector(i). It takes far fewer steps than kLanes
-// separate folds do. The order of combining depends on kLanes, so it must not matter.
+// Lane i of the result combines all the lanes of vector(i), in the order that `fold` does. It takes
+// far fewer steps than kLanes separate folds do.
 template <int Count = kLanes, class Source, class Combine>
 PLANCHA_INLINE F32 fold_each(Source vector, Combine combine, int first = 0) {
   if constexpr (Count == 1) {
@@ -93,13 +94,15 @@ PLANCHA_INLINE F32 fold_each(Source vector, Combine combine, int first = 0) {
     const F32 a = fold_each<Count / 2>(vector, combine, first);
     const F32 b = fold_each<Count / 2>(vector, combine, first + Count / 2);
     constexpr auto kAll = std::make_index_sequence<kLanes>();
-    return combine(alternate_lanes<0>(a, b, kAll), alternate_lanes<1>(a, b, kAll));
+    return combine(half_runs<kLanes / Count, 0>(a, b, kAll),
+                   half_runs<kLanes / Count, 1>(a, b, kAll));
   }
 }
 
-// Sums term(i) for i = 0, kLanes, ... below padded(count): in 32 chains, then by halves.
+// Sums term(i) for i = 0, kLanes, ... below padded(count): in 32 chains, then by halves, until
+// they fit one vector.
 template <class Term>
-PLANCHA_INLINE float sum_of(int count, Term term) {
+PLANCHA_INLINE F32 partial_sums(int count, Term term) {
   F32 chains[kPanelVectors] = {};
   for (int i = 0; i < count; i += kPanel) {
     PLANCHA_UNROLL
@@ -110,7 +113,12 @@ PLANCHA_INLINE float sum_of(int count, Term term) {
     PLANCHA_UNROLL
     for (int v = 0; v < half; ++v) chains[v] += chains[v + half];
   }
-  return sum_of_lanes(chains[0]);
+  return chains[0];
+}
+
+template <class Term>
+PLANCHA_INLINE float sum_of(int count, Term term) {
+  return sum_of_lanes(partial_sums(count, term));
 }
 
 // The most vectors, dividing a panel evenly, that a tile of `tokens` can sum at once.

@@ -1,127 +1,223 @@
-// One tile template multiplies every weight format, for one token or a thousand.
+// One tile template multiplies every weight format, for one token or a thousand. A few tokens read
+// the weights as they are stored. For more, a chunk of a panel is first unpacked into L1, and all
+// the tiles pass over that. Both ways do the same arithmetic, so they give the same bits.
 //
 // Layout: weights are [panel][block], as in formats.h. Packed activations are
 // [tile][group][token of the tile], as in groups.h. Outputs are rows of floats.
 #pragma once
 
-#include "kernels/vnni_group.h"
+#include "kernels/finish.h"
+#include "kernels/lookahead.h"
+
+#ifdef PLANCHA_DOT_PAIRS
+#include "kernels/pair_groups.h"
+#elif defined(PLANCHA_I8MM)
+#include "kernels/i8mm.h"
+#else
+#include "kernels/quad_groups.h"
+#endif
 
 namespace plancha::PLANCHA_ISA {
 
-// Some kinds of group are in units that belong to the whole row.
 template <class Format>
-concept HasUnit = requires { &Group<Format>::unit; };
+constexpr auto group_for() {
+  if constexpr (Format::kQuantised)
+    return std::type_identity<GroupFor<UnpackedOf<Format>>>();
+  else
+    return std::type_identity<FloatGroup>();
+}
 
 template <class Format>
+using Group = typename decltype(group_for<Format>())::type;
+
+template <class Format>
+constexpr int kGroupBytes = sizeof(typename Format::Block) / Format::kGroups;
+
+template <class Format>
+#ifdef PLANCHA_I8MM
+constexpr bool kUnpacks = Format::kQuantised;
+#else
+// Codes that are bytes already have nothing to gain.
+constexpr bool kUnpacks = Format::kQuantised && kGroupBytes<Format> < kGroup * kPanel;
+#endif
+
+// Some kinds of group are in units that belong to the whole row.
+template <class Input>
+concept HasUnit = requires { &Input::unit; };
+
+template <class Input>
 void pack(const float* row, int columns, int token, Tiling tiling, std::byte* packed) {
-  const int groups = columns / kGroup, first = token - token % tiling.tile_tokens;
-  const int tokens = smaller(tiling.tile_tokens, tiling.tokens - first);
-  auto* out = reinterpret_cast<Group<Format>*>(packed) + size_t(first) * groups + (token - first);
-  if constexpr (HasUnit<Format>)
-    Group<Format>::assign_row(row, columns, out, tokens);
+  const int groups = columns / kGroup, tile = tiling.tile_of(token);
+  const int first = tiling.first_of(tile), tokens = tiling.first_of(tile + 1) - first;
+  Input* out = reinterpret_cast<Input*>(packed) + size_t(first) * groups + (token - first);
+  if constexpr (HasUnit<Input>)
+    Input::assign_row(row, columns, out, tokens);
   else
     for (int group = 0; group < groups; ++group) out[group * tokens].assign(row + group * kGroup);
 }
 
-// Keeps memory busy while the arithmetic runs. A panel that is passed over once is fetched a
-// little ahead of its use. One that takes several passes fetches the next, a slice in each.
-template <class Format>
-class Lookahead {
- public:
-  Lookahead(const void* panel, size_t panel_bytes, int passes, size_t lead_bytes)
-      : next_(static_cast<const char*>(panel) + (passes == 1 ? lead_bytes : panel_bytes)),
-        stride_(ceil_div(kGroupBytes, passes)) {}
-
-  PLANCHA_INLINE void advance() {
-    for (int offset = 0; offset < stride_; offset += 64)
-      __builtin_prefetch(next_ + offset, 0, kLocality);
-    next_ += stride_;
+template <class Input>
+PLANCHA_INLINE void finish_tile(const Product& product, const PanelSums* sums, const Input* inputs,
+                                Range tokens, int panel) {
+  for (int t = 0; t < tokens.end - tokens.begin; ++t) {
+    float unit = 1;
+    if constexpr (HasUnit<Input>) unit = inputs[t].unit;
+    finish(product, sums[t], unit, tokens.begin + t, panel);
   }
+}
 
- private:
-  static constexpr int kGroupBytes = sizeof(typename Format::Block) / Format::kGroups;
+// Adds the products of a tile's tokens and some of a panel's groups to their sums.
+template <class Format, class Input, int TileSums, int Tokens>
+[[gnu::noinline]] void add_groups(PanelSums* out, const Input* inputs,
+                                  const typename Format::Block* blocks, unsigned groups,
+                                  Lookahead& lookahead) {
+  constexpr int kVectors = tile_vectors(TileSums, Tokens);
   // Fetching into L1 gains 5% on quantised weights, and loses as much on longer float blocks.
-  static constexpr int kLocality = Format::kQuantised ? 3 : 2;
-
-  const char* next_;
-  int stride_;
-};
-
-PLANCHA_INLINE F32 activate(F32 x, const Activation& activation) {
-  x = min(splat(activation.limit), x);
-  const F32 exponent = x * fma(x * x, splat(-activation.cubic), splat(-activation.slope));
-  return x / (1.f + exp(min(splat(88.f), exponent)));
-}
-
-// Kept out of line, as it is the same for every format and tile shape.
-[[gnu::noinline]] inline void finish(const Product& product, const F32* sums, int tokens,
-                                     int vectors, int first_token, int first_row) {
-  const Activation activation = product.activation;
-  for (int token = first_token; token < first_token + tokens; ++token) {
-    const float* correction = product.corrections ? product.corrections[token] : nullptr;
-    for (int row = first_row; row < first_row + vectors * kLanes; row += kLanes) {
-      F32 y = *sums++;
-      if (product.bias) y += load<F32>(product.bias + row);
-      if (correction) y += load<F32>(correction + row);
-      if (product.finish == Finish::kAdd) y += load<F32>(product.operand[token] + row);
-      if (product.finish == Finish::kActivate) y = activate(y, activation);
-      if (product.finish == Finish::kGate) {
-        const F32 limit = splat(activation.limit);
-        y = (min(limit, max(-limit, y)) + activation.shift) *
-            activate(load<F32>(product.operand[token] + row), activation);
-      }
-      store(product.out[token] + row, y);
-    }
-  }
-}
-
-template <class Format, int Tokens>
-[[gnu::noinline]] void multiply_tile(const Product& product, const Group<Format>* inputs,
-                                     int first_token, int panel, Lookahead<Format>& lookahead) {
-  constexpr int kVectors = tile_vectors(Group<Format>::kTileSums, Tokens);
-  const auto* blocks = panel_blocks<Format>(product.matrix, panel);
-  const unsigned groups = product.matrix.columns / kGroup;
-  Lookahead<Format> ahead = lookahead;
-  for (int row = 0; row < kPanel; row += kVectors * kLanes) {
-    F32 sums[Tokens][kVectors] = {};
-    for (unsigned group = 0; group < groups; ++group) {
-      ahead.advance();
-      Group<Format>::accumulate(sums, inputs + size_t(group) * Tokens,
-                                blocks[group / Format::kGroups], group % Format::kGroups, row);
-    }
-    // Passing `sums` itself would pin it to memory throughout the loop above.
-    F32 results[Tokens * kVectors];
+  constexpr int kLocality = Format::kQuantised ? 3 : 2, kLines = Tokens <= 2 ? 3 : 1;
+  // For a token or two, finding a group's bits in its block would be a fifth of the work. With
+  // more tokens, the unrolled code outgrows the CPU's cache of decoded instructions.
+  constexpr unsigned kUnrolled = Tokens <= 2 && Format::kGroups == 8 ? 8 : 1;
+  Lookahead ahead = lookahead;
+  for (int first = 0; first < kPanelVectors; first += kVectors) {
+    F32 sums[Tokens][kVectors];
     PLANCHA_UNROLL
-    for (int i = 0; i < Tokens * kVectors; ++i) {
-      results[i] = sums[i / kVectors][i % kVectors];
-      if constexpr (HasUnit<Format>) results[i] *= inputs[i / kVectors].unit;
+    for (int i = 0; i < Tokens * kVectors; ++i)
+      sums[i / kVectors][i % kVectors] = out[i / kVectors][first + i % kVectors];
+    for (unsigned begin = 0; begin < groups; begin += kUnrolled) {
+      PLANCHA_UNROLL
+      for (unsigned i = 0; i < kUnrolled; ++i) {
+        if (begin + i == groups) break;
+        ahead.advance<kLines, kLocality>();
+        Input::template accumulate<Format>(
+            sums, inputs + size_t(begin + i) * Tokens, blocks[begin / Format::kGroups],
+            kUnrolled > 1 ? i : begin % Format::kGroups, first * kLanes);
+        // Or the compiler keeps the words that groups share, in registers that it does not have.
+        if constexpr (kUnrolled > 1) asm volatile("" ::: "memory");
+      }
     }
-    finish(product, results, Tokens, kVectors, first_token, panel * kPanel + row);
+    PLANCHA_UNROLL
+    for (int i = 0; i < Tokens * kVectors; ++i)
+      out[i / kVectors][first + i % kVectors] = sums[i / kVectors][i % kVectors];
   }
   lookahead = ahead;
 }
 
-template <class Format>
-void multiply(const Product& product, const std::byte* packed, Tiling tiling, Range tiles,
-              Range panels, int prefetch_bytes) {
+PLANCHA_INLINE const std::byte* bytes_of(const void* blocks) {
+  return static_cast<const std::byte*>(blocks);
+}
+
+// One tile is bound by memory, and a core reads more from a few distant streams than from one,
+// as each has a hardware prefetcher of its own. So their panels take turns, a chunk at a time.
+template <class Format, int Tokens>
+void multiply_streams(const Product& product, const Group<Format>* inputs, const Panels& panels,
+                      int prefetch_bytes) {
   using Input = Group<Format>;
-  const size_t groups = product.matrix.columns / kGroup;
-  const size_t panel_bytes =
-      blocks_per_panel<Format>(product.matrix) * sizeof(typename Format::Block);
+  constexpr int kChunk = larger(1, 5120 / sizeof(typename Format::Block)) * Format::kGroups;
+  constexpr int kPasses = kPanelVectors / tile_vectors(Input::kTileSums, Tokens);
+  const int groups = product.matrix.columns / kGroup;
+  const auto blocks_of = [&](int panel) { return panel_blocks<Format>(product.matrix, panel); };
+  const size_t distance =
+      blocks_per_panel<Format>(product.matrix) * sizeof(typename Format::Block) * panels.distance;
+  for (int panel = panels.first.begin; panel < panels.first.end; ++panel) {
+    const int streams = ceil_div(panels.end - panel, panels.distance);
+    const int lead = prefetch_bytes + kChunk * kGroupBytes<Format> * (streams - 1) / streams;
+    Lookahead ahead = {bytes_of(blocks_of(panel)) + lead, kGroupBytes<Format> / kPasses, distance,
+                       distance * (streams - 1)};
+    PanelSums sums[kMaxStreams][Tokens];
+    std::memset(sums, 0, streams * sizeof *sums);
+    const int chunk = streams == 1 && kPasses == 1 ? groups : kChunk;
+    for (int first = 0; first < groups; first += chunk)
+      for (int stream = 0; stream < streams; ++stream)
+        add_groups<Format, Input, Input::kTileSums, Tokens>(
+            sums[stream], inputs + first * Tokens,
+            blocks_of(panel + stream * panels.distance) + first / Format::kGroups,
+            smaller(chunk, groups - first), ahead);
+    for (int stream = 0; stream < streams; ++stream)
+      finish_tile(product, sums[stream], inputs, {0, Tokens}, panel + stream * panels.distance);
+  }
+}
+
+// Each panel fetches the next, a slice in each pass.
+template <class Format>
+void multiply_stored(const Product& product, const Group<Format>* packed, Tiling tiling,
+                     Range tiles, Range panels) {
+  using Input = Group<Format>;
+  const unsigned groups = product.matrix.columns / kGroup;
   const int passes = (tiles.end - tiles.begin) * kPanelVectors /
-                     tile_vectors(Input::kTileSums, tiling.tile_tokens);
+                     tile_vectors(Input::kTileSums, tiling.first_of(1));
   for (int panel = panels.begin; panel < panels.end; ++panel) {
-    Lookahead<Format> lookahead(panel_blocks<Format>(product.matrix, panel), panel_bytes, passes,
-                                prefetch_bytes);
+    const auto* blocks = panel_blocks<Format>(product.matrix, panel);
+    Lookahead ahead = {bytes_of(panel_blocks<Format>(product.matrix, panel + 1)),
+                       ceil_div(kGroupBytes<Format>, passes)};
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const int first = tile * tiling.tile_tokens;
-      const auto* inputs = reinterpret_cast<const Input*>(packed) + first * groups;
-      with_constant<Input::kTileTokens>(
-          smaller(tiling.tile_tokens, tiling.tokens - first), [&]<int Tokens>() {
-            multiply_tile<Format, Tokens>(product, inputs, first, panel, lookahead);
-          });
+      const Range tokens = {tiling.first_of(tile), tiling.first_of(tile + 1)};
+      const Input* inputs = packed + size_t(tokens.begin) * groups;
+      with_constant<Input::kTileTokens>(tokens.end - tokens.begin, [&]<int Tokens>() {
+        PanelSums sums[Tokens] = {};
+        add_groups<Format, Input, Input::kTileSums, Tokens>(sums, inputs, blocks, groups, ahead);
+        finish_tile(product, sums, inputs, tokens, panel);
+      });
     }
   }
+}
+
+// Unpacked, these take 20 KB, which leaves room in L1 for a tile's activations.
+constexpr int kChunkGroups = 16;
+
+// Each chunk fetches the stored form of the next, a slice in each pass.
+template <class Format>
+void multiply_unpacked(const Product& product, const Group<Format>* packed, Tiling tiling,
+                       Range tiles, Range panels) {
+  using Input = Group<Format>;
+  using Plain = UnpackedOf<Format>;
+  static_assert(kChunkGroups % Format::kGroups == 0);
+  const int groups = product.matrix.columns / kGroup, first_token = tiling.first_of(tiles.begin);
+  const int passes = (tiles.end - tiles.begin) * kPanelVectors /
+                     tile_vectors(kUnpackedTileSums, tiling.first_of(1));
+  typename Plain::Block chunk[kChunkGroups];
+  PanelSums sums[kMaxBlockTiles * kUnpackedTileTokens];
+  for (int panel = panels.begin; panel < panels.end; ++panel) {
+    std::memset(sums, 0, (tiling.first_of(tiles.end) - first_token) * sizeof *sums);
+    for (int first = 0; first < groups; first += kChunkGroups) {
+      const int count = smaller(kChunkGroups, groups - first);
+      const auto* blocks = panel_blocks<Format>(product.matrix, panel) + first / Format::kGroups;
+      for (unsigned group = 0; group < unsigned(count); ++group)
+        unpack<Format>(blocks[group / Format::kGroups], group % Format::kGroups, chunk[group]);
+#ifdef PLANCHA_I8MM
+      for (int group = 0; group < count; ++group) zip_codes(chunk[group].codes);
+#endif
+      Lookahead ahead = {bytes_of(blocks) + count * kGroupBytes<Format>,
+                         ceil_div(kChunkGroups * kGroupBytes<Format>, count * passes)};
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        const Range tokens = {tiling.first_of(tile), tiling.first_of(tile + 1)};
+        const Input* inputs = packed + size_t(tokens.begin) * groups;
+        PanelSums* own = sums + (tokens.begin - first_token);
+        with_constant<kUnpackedTileTokens>(tokens.end - tokens.begin, [&]<int Tokens>() {
+#ifdef PLANCHA_I8MM
+          add_zipped_groups<Plain, Tokens>(own, inputs + first * Tokens, chunk, count, ahead);
+#else
+          add_groups<Plain, Input, kUnpackedTileSums, Tokens>(own, inputs + first * Tokens, chunk,
+                                                              count, ahead);
+#endif
+        });
+        if (first + count == groups) finish_tile(product, own, inputs, tokens, panel);
+      }
+    }
+  }
+}
+
+template <class Format>
+void multiply(const Product& product, const std::byte* packed, Tiling tiling, Range tiles,
+              const Panels& panels, int prefetch_bytes) {
+  const auto* inputs = reinterpret_cast<const Group<Format>*>(packed);
+  if constexpr (kUnpacks<Format>)
+    if (tiling.unpacks)
+      return multiply_unpacked<Format>(product, inputs, tiling, tiles, panels.first);
+  if (!tiling.streams())
+    return multiply_stored<Format>(product, inputs, tiling, tiles, panels.first);
+  with_constant<Group<Format>::kTileTokens>(tiling.tile_tokens, [&]<int Tokens>() {
+    multiply_streams<Format, Tokens>(product, inputs, panels, prefetch_bytes);
+  });
 }
 
 template <class Format>
@@ -131,8 +227,9 @@ constexpr WeightFormat describe(const char* name) {
           .block_bytes = sizeof(typename Format::Block) / kPanel,
           .packed_group_bytes = sizeof(Group<Format>),
           .max_tile_tokens = Group<Format>::kTileTokens,
+          .max_unpacked_tile_tokens = kUnpacks<Format> ? kUnpackedTileTokens : 0,
           .is_integer = Format::kQuantised,
-          .pack = pack<Format>,
+          .pack = pack<Group<Format>>,
           .multiply = multiply<Format>,
           .read_row = read_row<Format>};
 }

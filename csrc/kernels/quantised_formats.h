@@ -14,9 +14,13 @@ PLANCHA_INLINE U32 nibbles(const Nibbles& words, int step, int row) {
   return load<U32>(&words[step % 4][row]) >> (step / 4 * 4) & 0x0f0f0f0f;
 }
 
-// One bit of each byte, moved to where a code's fifth bit belongs.
+// Each byte's bits from `first` on, moved to where a code's fifth bit belongs.
+PLANCHA_INLINE U32 moved_bits(U32 words, int first, uint32_t mask) {
+  return (first < 4 ? words << (4 - first) : words >> (first - 4)) & mask;
+}
+
 PLANCHA_INLINE U32 fifth_bits(const uint32_t* words, int bit) {
-  return (load<U32>(words) >> bit & 0x01010101) << 4;
+  return moved_bits(load<U32>(words), bit, 0x10101010);
 }
 
 // The 4-bit floats, doubled to make them whole and raised by 12 to make them unsigned.
@@ -145,8 +149,8 @@ struct Q6_K : QuantisedFormat<63, 32, 16, 8> {
   };
   PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
     const U32 low = load<U32>(&block.low[group >> 2][group & 1][step][row]) >> (group & 2) * 2;
-    const U32 high = load<U32>(&block.high[group >> 2][step][row]) >> (group & 3) * 2;
-    return (low & 0x0f0f0f0f) | (high & 0x03030303) << 4;
+    const U32 high = load<U32>(&block.high[group >> 2][step][row]);
+    return (low & 0x0f0f0f0f) | moved_bits(high, (group & 3) * 2, 0x30303030);
   }
   PLANCHA_INLINE static F32 scale(const Block& block, int group, int span, int row) {
     return load_f16(&block.scale[row]) * to_float(load_i8(&block.factors[group][span][row]));

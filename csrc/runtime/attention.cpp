@@ -8,6 +8,8 @@
 namespace plancha {
 namespace {
 
+// That a segment serves, once it is fetched. From 4 to 64 it makes no difference.
+constexpr int kTileTokens = 16;
 // With fewer tasks than this, segments become tasks of their own if their summaries fit.
 constexpr size_t kEnoughTasksPerThread = 8;
 constexpr size_t kMaxSummaryFloats = 4 << 20;
@@ -35,7 +37,7 @@ void Attention::plan(const Batch& batch) {
   slots_ = 0;
   for (int begin = 0, end = 0; begin < int(order_.size()); begin = end) {
     int segments = 0;
-    for (; end < std::min(begin + tile_tokens_, int(order_.size())) &&
+    for (; end < std::min(begin + kTileTokens, int(order_.size())) &&
            first_page(order_[end]) == first_page(order_[begin]);
          ++end)
       segments = std::max(segments, member(end).position / kSegmentTokens + 1);
@@ -47,15 +49,20 @@ void Attention::plan(const Batch& batch) {
 
 void Attention::run(const AttentionLayer& given) {
   const LayerCache& cache = given.cache;
-  const int group = given.group();
-  const Layer layer{given, group, size_t(group) * summary_size(cache.head_dim)};
+  const size_t threads = pool_.size();
+  int splits = 1;
+  while (given.group() % splits ||
+         (splits < given.group() && segment_tiles_.size() * cache.heads * splits < threads))
+    ++splits;
+  const int heads = cache.heads * splits, group = given.group() / splits;
+  const Layer layer{given, splits, heads, group, size_t(group) * summary_size(cache.head_dim)};
   if (blank_slab_.size() < cache.slab_bytes) blank_slab_.resize(cache.slab_bytes);
   for (Workspace& workspace : workspaces_) {
-    workspace.queries.reserve(tile_tokens_ * group);
-    workspace.summaries.reserve(2 * tile_tokens_ * layer.token_floats);
+    workspace.queries.reserve(kTileTokens * group);
+    workspace.summaries.reserve(2 * kTileTokens * layer.token_floats);
   }
-  const bool few_tasks = tiles_.size() * cache.heads < kEnoughTasksPerThread * pool_.size();
-  const bool fits = slots_ * cache.heads * layer.token_floats <= kMaxSummaryFloats;
+  const bool few_tasks = tiles_.size() * heads < kEnoughTasksPerThread * threads;
+  const bool fits = slots_ * heads * layer.token_floats <= kMaxSummaryFloats;
   if (few_tasks && fits && segment_tiles_.size() > tiles_.size())
     run_by_segment(layer);
   else
@@ -94,11 +101,11 @@ Query Attention::sight(const Token& token, int segment, int window) const {
 
 void Attention::run_by_tile(const Layer& layer) {
   const int tiles = int(tiles_.size());
-  pool_.run(layer.cache.heads * tiles, [&](int task, int thread) {
+  pool_.run(layer.heads * tiles, [&](int task, int thread) {
     const QueryTile& tile = tiles_[task % tiles];
     const int head = task / tiles;
     float* merged = workspaces_[thread].summaries.data();
-    float* next = merged + tile_tokens_ * layer.token_floats;
+    float* next = merged + kTileTokens * layer.token_floats;
     begin(layer, tile, head, merged);
     for (int segment = 0; segment < tile.segments; ++segment) {
       summarise(layer, tile, head, segment, next, thread);
@@ -115,12 +122,12 @@ void Attention::run_by_segment(const Layer& layer) {
     return segment_summaries_.data() + slot * layer.token_floats;
   };
   const int segments = int(segment_tiles_.size()), tiles = int(tiles_.size());
-  pool_.run(layer.cache.heads * segments, [&](int task, int thread) {
+  pool_.run(layer.heads * segments, [&](int task, int thread) {
     const QueryTile& tile = tiles_[segment_tiles_[task % segments]];
     const int head = task / segments, segment = task % segments - tile.first_segment;
     summarise(layer, tile, head, segment, summaries(tile, head, segment), thread);
   });
-  pool_.run(layer.cache.heads * tiles, [&](int task, int thread) {
+  pool_.run(layer.heads * tiles, [&](int task, int thread) {
     const QueryTile& tile = tiles_[task % tiles];
     const int head = task / tiles;
     float* merged = workspaces_[thread].summaries.data();
@@ -146,7 +153,7 @@ Attention::Cursor Attention::cursor_after(const Layer& layer, const QueryTile& t
   if (last.segment + 1 < tile.segments) return {tile.members.begin, last.head, last.segment + 1};
   const int next = tile.members.end % int(order_.size());
   const int first_key = std::max(0, member(next).position - (layer.rule.window - 1));
-  return {next, (last.head + (next == 0)) % layer.cache.heads, first_key / kSegmentTokens};
+  return {next, (last.head + (next == 0)) % layer.heads, first_key / kSegmentTokens};
 }
 
 // Past the sequence's last page, that one is repeated.
@@ -155,7 +162,8 @@ void Attention::find_slabs(const Layer& layer, Cursor cursor,
   const std::vector<int>& pages = pages_of(layer, member(cursor.member));
   for (int i = 0; i < kSegmentPages; ++i) {
     const size_t index = std::min<size_t>(cursor.segment * kSegmentPages + i, pages.size() - 1);
-    slabs[i] = pages[index] < 0 ? blank_slab_.data() : layer.cache.slab(pages[index], cursor.head);
+    slabs[i] = pages[index] < 0 ? blank_slab_.data()
+                                : layer.cache.slab(pages[index], cursor.head / layer.splits);
   }
 }
 
@@ -183,7 +191,7 @@ void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, i
     }
     if (queries.empty()) continue;
 
-    Segment view = layer.cache.segment(head, layer.rule.scale);
+    Segment view = layer.cache.segment(head / layer.splits, layer.rule.scale);
     find_slabs(layer, {begin, head, segment}, view.slabs);
     find_slabs(layer, cursor_after(layer, tile, {end - 1, head, segment}), view.upcoming);
     layer.cache.format->attend(view, queries.data(), int(queries.size()));

@@ -15,8 +15,8 @@ namespace plancha {
 // merged from left to right, so how they are shared out changes no bit.
 class Attention {
  public:
-  Attention(const Kernels& kernels, int tile_tokens, ThreadPool& pool)
-      : kernels_(kernels), tile_tokens_(tile_tokens), pool_(pool), workspaces_(pool.size()) {}
+  Attention(const Kernels& kernels, ThreadPool& pool)
+      : kernels_(kernels), pool_(pool), workspaces_(pool.size()) {}
 
   // Called once a step. The batch must outlive the calls to run.
   void plan(const Batch& batch);
@@ -31,8 +31,11 @@ class Attention {
     int first_segment;  // counting those of the tiles before it
     size_t first_slot;  // likewise, counting each segment once a member
   };
+  // When threads outnumber the tasks, a KV head's queries are split into several groups. Here,
+  // each of those counts as a head.
   struct Layer : AttentionLayer {
-    int group;
+    int splits;
+    int heads, group;
     size_t token_floats;  // in the summaries of one token's group
   };
   // The keys of one head that one of a step's tokens has in one segment.
@@ -63,7 +66,6 @@ class Attention {
   const Token& member(int index) const { return batch_->tokens[order_[index]]; }
 
   const Kernels& kernels_;
-  const int tile_tokens_;  // that a segment serves, once it is fetched
   ThreadPool& pool_;
   const Batch* batch_ = nullptr;
   std::vector<int> first_pages_;  // each sequence's first that is not freed

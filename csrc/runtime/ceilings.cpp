@@ -12,7 +12,7 @@ namespace {
 template <class Work>
 double best_rate(ThreadPool& pool, Work work) {
   double best = 0;
-  for (int run = 0; run < 6; ++run) {
+  for (int run = 0; run < 16; ++run) {
     std::atomic<int64_t> done = 0;
     const Stopwatch stopwatch;
     pool.run(pool.size(), [&](int task, int) { done += work(task); });

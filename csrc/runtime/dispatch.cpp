@@ -19,6 +19,7 @@ namespace avx512vnni { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace avxvnni { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
+namespace i8mm { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 namespace portable { extern const Kernels kKernels; }
 // clang-format on
@@ -43,12 +44,20 @@ void add_tuned_kernels(std::vector<const Kernels*>& usable) {
 #elif defined(__aarch64__)
 void add_tuned_kernels(std::vector<const Kernels*>& usable) {
 #ifdef __APPLE__
-  int has_dot_product = 0;
-  size_t size = sizeof has_dot_product;
-  sysctlbyname("hw.optional.arm.FEAT_DotProd", &has_dot_product, &size, nullptr, 0);
+  const auto has = [](const char* feature) {
+    int value = 0;
+    size_t size = sizeof value;
+    sysctlbyname(feature, &value, &size, nullptr, 0);
+    return value != 0;
+  };
+  const bool has_dot_product = has("hw.optional.arm.FEAT_DotProd");
+  const bool has_i8mm = has("hw.optional.arm.FEAT_I8MM");
 #else
+  constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older C libraries lack
   const bool has_dot_product = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  const bool has_i8mm = getauxval(AT_HWCAP2) & kI8mm;
 #endif
+  if (has_dot_product && has_i8mm) usable.push_back(&i8mm::kKernels);
   if (has_dot_product) usable.push_back(&neon::kKernels);
 }
 #else

@@ -59,9 +59,8 @@ Work ExpertRunner::work(const Experts& experts) const {
     const int tokens = starts_[expert + 1] - starts_[expert];
     for (const auto* layers : {&experts.gates, &experts.ups, &experts.downs}) {
       const PackedMatrix& weights = (*layers)[expert].weights;
-      const Work own =
-          matmul_work(*weights.format, tokens ? weights.rows : 0, weights.matrix.columns, tokens);
-      total = {total.bytes + own.bytes, total.products + own.products, own.is_integer};
+      if (tokens)
+        total += matmul_work(*weights.format, weights.rows, weights.matrix.columns, tokens);
     }
   }
   return total;
@@ -97,14 +96,18 @@ void ExpertRunner::multiply(const Experts& experts, std::initializer_list<Pass> 
   const WeightFormat& format = *passes.begin()->layers[0].weights.format;
   const auto input_of = [&](int expert) {
     const int columns = padded(in.width), start = starts_[expert];
-    return PackedInput{&format, columns, starts_[expert + 1] - start,
-                       packed_.data() + PackedInput::size(format, columns, start),
-                       schedule_.tile_tokens};
+    return PackedInput(format, columns, starts_[expert + 1] - start,
+                       packed_.data() + PackedInput::size(format, columns, start), schedule_);
   };
-  pool_.run(int(picks_.size()), [&](int index, int) {
-    const Pick& pick = picks_[index];
-    input_of(pick.expert)
-        .pack(in[by_slot ? pick.slot : index / experts.chosen], pick.slot - starts_[pick.expert]);
+  // A token's picks have the same input, so it is rounded once and copied to the others.
+  const int alike = by_slot ? 1 : experts.chosen;
+  pool_.run(int(picks_.size()) / alike, [&](int index, int) {
+    const auto picks = std::span(picks_).subspan(index * alike, alike);
+    const auto place = [&](const Pick& pick) { return pick.slot - starts_[pick.expert]; };
+    const PackedInput first = input_of(picks[0].expert);
+    first.pack(in[by_slot ? picks[0].slot : index], place(picks[0]));
+    for (const Pick& pick : picks.subspan(1))
+      input_of(pick.expert).copy(first, place(picks[0]), place(pick));
   });
 
   matmuls_.clear();

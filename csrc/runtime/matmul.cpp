@@ -1,40 +1,119 @@
 #include "runtime/matmul.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <vector>
 
 namespace plancha {
 namespace {
+
+// Unpacking a panel costs about as much as two or three tokens do.
+constexpr int kFewestUnpackedTokens = 96;
 
 Range share_of(int total, int index, int shares) {
   return {int(int64_t(total) * index / shares), int(int64_t(total) * (index + 1) / shares)};
 }
 
-int panels_of(const Product& product) { return padded(product.out.width) / kPanel; }
+int panels_of(const Matmul& matmul) { return padded(matmul.products[0].out.width) / kPanel; }
+
+// Roughly in tokens times weights. Fetching a weight takes as long as a few tokens' products.
+double cost_of(const Matmul& matmul) {
+  return double(matmul.input.tokens + 3) * matmul.input.columns * panels_of(matmul) *
+         matmul.products.size();
+}
+
+// Every panel passes over a block of packed tokens, which should stay in the cache.
+int token_blocks_of(const PackedInput& input, const Schedule& schedule) {
+  const size_t bytes = PackedInput::size(*input.format, input.columns, input.tokens);
+  int blocks = int(std::min<size_t>(bytes / schedule.block_bytes + 1, input.tiling.tiles));
+  if (input.tiling.unpacks) blocks = std::min(blocks, input.tokens / kFewestUnpackedTokens);
+  return std::max(blocks, ceil_div(input.tiling.tiles, kMaxBlockTiles));
+}
+
+// A task takes a panel from each stream. Of the counts that share the work out best, the largest.
+int streams_for(int panels, int threads, int most) {
+  const auto busiest = [&](int streams) {
+    return ceil_div(ceil_div(panels, streams), threads) * streams;
+  };
+  int best = most;
+  for (int streams = most - 1; streams > 0; --streams)
+    if (busiest(streams) * 1.02 < busiest(best)) best = streams;
+  return best;
+}
+
+// The tasks of the panels that one matmul has on one NUMA node: [token block][row block].
+struct Part {
+  const Matmul* matmul;
+  Range panels;
+  int distance;  // between streams
+  int token_blocks, row_blocks;
+  int first_task;
+};
 
 }  // namespace
 
-void run_matmuls(std::span<const Matmul> matmuls, const Schedule& schedule, ThreadPool& pool) {
-  const Matmul& first = matmuls.front();
-  const int count = int(matmuls.size());
-  int most_tokens = 0;
-  for (const Matmul& matmul : matmuls) most_tokens = std::max(most_tokens, matmul.input.tokens);
-  const size_t packed_bytes =
-      PackedInput::size(*first.input.format, first.input.columns, most_tokens);
-  // Every panel passes over a block of packed tokens, which should stay in the cache.
-  const int token_blocks = int(packed_bytes / schedule.block_bytes) + 1;
-  const int row_blocks = std::min(panels_of(first.products.front()),
-                                  ceil_div(schedule.tasks_per_thread * pool.size(), count));
+PackedInput::PackedInput(const WeightFormat& format, int columns, int tokens, std::byte* bytes,
+                         const Schedule& schedule)
+    : format(&format), columns(columns), tokens(tokens), bytes(bytes) {
+  const bool unpacks = format.max_unpacked_tile_tokens && tokens > format.max_tile_tokens &&
+                       tokens >= schedule.unpack_tokens;
+  const int most = unpacks ? format.max_unpacked_tile_tokens : format.max_tile_tokens;
+  const int tiles = ceil_div(tokens, std::min(most, schedule.tile_tokens));
+  tiling = {tiles, tokens / tiles, tokens % tiles, unpacks};
+}
 
-  pool.run(count * token_blocks * row_blocks, [&](int task, int) {
-    const auto& [input, products] = matmuls[task / row_blocks / token_blocks];
-    const Tiling tiling = input.tiling();
-    const Range tiles = share_of(ceil_div(input.tokens, tiling.tile_tokens),
-                                 task / row_blocks % token_blocks, token_blocks);
-    if (tiles.begin == tiles.end) return;
-    for (const Product& product : products) {
-      const Range panels = share_of(panels_of(product), task % row_blocks, row_blocks);
-      input.format->multiply(product, input.bytes, tiling, tiles, panels, schedule.prefetch_bytes);
+void PackedInput::copy(const PackedInput& from, int from_token, int token) const {
+  const size_t group_bytes = format->packed_group_bytes;
+  const auto locate = [&](const PackedInput& input, int index) {
+    const int tile = input.tiling.tile_of(index), first = input.tiling.first_of(tile);
+    return std::pair(input.bytes + size(*format, columns, first) + (index - first) * group_bytes,
+                     (input.tiling.first_of(tile + 1) - first) * group_bytes);
+  };
+  const auto [source, source_stride] = locate(from, from_token);
+  const auto [target, stride] = locate(*this, token);
+  for (int group = 0; group < columns / kPanel; ++group)
+    std::memcpy(target + group * stride, source + group * source_stride, group_bytes);
+}
+
+void run_matmuls(std::span<const Matmul> matmuls, const Schedule& schedule, ThreadPool& pool) {
+  double total = 0;
+  for (const Matmul& matmul : matmuls) total += cost_of(matmul);
+  // In the order of the threads, so that each starts on weights in its own node's memory.
+  std::vector<Part> parts;
+  parts.reserve(matmuls.size() * pool.nodes());
+  int tasks = 0;
+  for (int node = 0; node < pool.nodes(); ++node) {
+    for (const Matmul& matmul : matmuls) {
+      const Range panels = share_of(panels_of(matmul), node, pool.nodes());
+      const int count = panels.end - panels.begin;
+      if (count == 0) continue;
+      const double threads = cost_of(matmul) / total * pool.size() / pool.nodes();
+      // Floats have so little arithmetic for each byte that one stream already fills the queues.
+      const int streams = matmul.input.tiling.streams() && matmul.input.format->is_integer
+                              ? streams_for(count, int(std::ceil(threads)), schedule.streams)
+                              : 1;
+      const int distance = ceil_div(count, streams);
+      const int token_blocks = token_blocks_of(matmul.input, schedule);
+      const int row_blocks = std::min(distance, int(threads * schedule.tasks_per_thread) + 1);
+      parts.push_back({&matmul, panels, distance, token_blocks, row_blocks, tasks});
+      tasks += token_blocks * row_blocks;
     }
+  }
+
+  pool.run(tasks, [&](int task, int) {
+    const Part& part = std::ranges::upper_bound(parts, task, {}, &Part::first_task)[-1];
+    const auto& [input, products] = *part.matmul;
+    const int index = task - part.first_task;
+    const Range tiles = share_of(input.tiling.tiles, index / part.row_blocks, part.token_blocks);
+    const Range rows = share_of(part.distance, index % part.row_blocks, part.row_blocks);
+    const Panels panels = {{part.panels.begin + rows.begin, part.panels.begin + rows.end},
+                           part.distance,
+                           part.panels.end};
+    // One stream of floats goes by faster than each of several does.
+    const int lead = schedule.prefetch_bytes * (input.format->is_integer ? 1 : 2);
+    for (const Product& product : products)
+      input.format->multiply(product, input.bytes, input.tiling, tiles, panels, lead);
   });
 }
 

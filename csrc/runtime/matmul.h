@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <span>
 
 #include "kernels/api.h"
@@ -18,24 +17,23 @@ struct PackedMatrix {
 
 // Some tokens' rows, packed for one weight format.
 struct PackedInput {
-  const WeightFormat* format;
-  int columns, tokens;
-  std::byte* bytes;
-  int tile_tokens;  // at most
+  PackedInput(const WeightFormat& format, int columns, int tokens, std::byte* bytes,
+              const Schedule& schedule);
 
   static size_t size(const WeightFormat& format, int columns, int tokens) {
     return size_t(tokens) * (columns / kPanel) * format.packed_group_bytes;
   }
-  Tiling tiling() const {
-    return {tokens,
-            ceil_div(tokens, ceil_div(tokens, std::min(tile_tokens, format->max_tile_tokens)))};
-  }
-  void pack(const float* row, int token) const {
-    format->pack(row, columns, token, tiling(), bytes);
-  }
+  void pack(const float* row, int token) const { format->pack(row, columns, token, tiling, bytes); }
+  // Takes a token that another input of the same format has packed.
+  void copy(const PackedInput& from, int from_token, int token) const;
+
+  const WeightFormat* format;
+  int columns, tokens;
+  std::byte* bytes;
+  Tiling tiling;
 };
 
-// Several products of one input. Those of equal shape are cut alike and run in order, so one may
+// Products of one input with matrices of one shape. They are cut alike and run in order, so one may
 // finish with the output of the one before.
 struct Matmul {
   PackedInput input;
@@ -47,7 +45,7 @@ inline Work matmul_work(const WeightFormat& format, double outputs, int inputs, 
           outputs * inputs * tokens, format.is_integer};
 }
 
-// Computes them all as one job. They must have the same shapes, but for their numbers of tokens.
+// Computes them all as one job.
 void run_matmuls(std::span<const Matmul> matmuls, const Schedule& schedule, ThreadPool& pool);
 
 }  // namespace plancha

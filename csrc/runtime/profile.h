@@ -10,6 +10,10 @@ struct Work {
   double bytes = 0;     // of weights, keys and values to read
   double products = 0;  // multiply-adds
   bool is_integer = false;
+
+  void operator+=(const Work& more) {
+    *this = {bytes + more.bytes, products + more.products, is_integer || more.is_integer};
+  }
 };
 
 struct Timing {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <utility>
 
 #include "runtime/dispatch.h"
@@ -17,7 +18,7 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
       slow_pages_(slow_tier),
       schedule_(schedule),
       pool_(threads),
-      attention_(kernels, schedule.team_tokens, pool_),
+      attention_(kernels, pool_),
       heavy_hitters_(kernels, pool_),
       fetcher_(kernels, pool_),
       experts_(schedule_, pool_),
@@ -69,39 +70,68 @@ void Program::gather(Rows x, std::span<const int32_t> order, Rows out) {
 
 void Program::project(Rows x, const std::vector<Projection>& projections) {
   std::vector<Product> products;
-  for (size_t i = 0; i < projections.size(); ++i) {
-    const auto& [layer, finish, activation, operand, out] = projections[i];
+  std::vector<Chain> chains;
+  for (const auto& [layer, finish, activation, operand, out] : projections) {
     const PackedMatrix& weights = layer.weights;
     const bool has_operand = finish == Finish::kAdd || finish == Finish::kGate;
     require(weights.matrix.columns == padded(x.width) && weights.rows == out.width &&
                 (!has_operand || operand.width == out.width),
             "a projection has the wrong shape");
+    // Buffers are shared, so a product may also write where an earlier one reads or writes.
+    const auto depends_on = [&](const Product& earlier) {
+      return earlier.out.data == operand.data || earlier.out.data == out.data ||
+             earlier.operand.data == out.data;
+    };
+    const auto found = std::ranges::find_if(products, depends_on);
+    if (found != products.end() && found - products.begin() >= chains.back().products.begin &&
+        chains.back().format == weights.format && products.back().out.width == out.width) {
+      ++chains.back().products.end;
+    } else {
+      if (found != products.end())
+        multiply(x, std::exchange(products, {}), std::exchange(chains, {}));
+      chains.push_back({weights.format, {int(products.size()), int(products.size()) + 1}});
+    }
     products.push_back({weights.matrix, layer.bias, finish, activation, operand, out});
-    // A job has one format, so that all its products share their packed input.
-    if (i + 1 == projections.size() || projections[i + 1].layer.weights.format != weights.format)
-      multiply(x, *weights.format, std::exchange(products, {}));
   }
+  if (!products.empty()) multiply(x, products, chains);
 }
 
-void Program::multiply(Rows x, const WeightFormat& format, std::vector<Product> products) {
-  packed_.reserve(PackedInput::size(format, padded(x.width), max_tokens_));
-  const auto input = [=, this, &format](const Step& step) {
-    return PackedInput{&format, padded(x.width), step.rows, packed_.data(), schedule_.tile_tokens};
+void Program::multiply(Rows x, std::vector<Product> products, const std::vector<Chain>& chains) {
+  const auto input = [=, this](const WeightFormat* format, size_t offset, const Step& step) {
+    return PackedInput(*format, padded(x.width), step.rows, packed_.data() + offset, schedule_);
   };
-  unfused_.push_back([=](const Step& step, int row) { input(step).pack(x[row], row); });
+  std::map<const WeightFormat*, size_t> offsets;  // of the input as packed for each format
+  std::string name = "matmul";
+  size_t size = 0;
+  for (const Chain& chain : chains) {
+    if (!offsets.emplace(chain.format, size).second) continue;
+    unfused_.push_back([=, format = chain.format](const Step& step, int row) {
+      input(format, size, step).pack(x[row], row);
+    });
+    size += PackedInput::size(*chain.format, padded(x.width), max_tokens_);
+    name += std::string(offsets.size() == 1 ? " " : "+") + chain.format->name;
+  }
+  packed_.reserve(size);
+
   const int first_layer = adapters_.admit(x, products, max_tokens_);
-  const auto run = [=, this](Step& step) mutable {
+  const auto run = [=, this, matmuls = std::vector<Matmul>()](Step& step) mutable {
     adapters_.run(step.adapters, x, first_layer, products);
-    const Matmul matmul{input(step), products};
-    run_matmuls({&matmul, 1}, schedule_, pool_);
+    matmuls.clear();
+    for (const auto& [format, own] : chains)
+      matmuls.push_back({input(format, offsets.at(format), step),
+                         std::span(products).subspan(own.begin, own.end - own.begin)});
+    run_matmuls(matmuls, schedule_, pool_);
+  };
+  const auto work = [=](const Step& step) {
+    Work total;
+    for (const auto& [format, own] : chains)
+      for (int i = own.begin; i < own.end; ++i)
+        total += matmul_work(*format, products[i].out.width, x.width, step.rows);
+    return total;
   };
   int outputs = 0;
   for (const Product& product : products) outputs += product.out.width;
-  const auto work = [=, &format](const Step& step) {
-    return matmul_work(format, outputs, x.width, step.rows);
-  };
-  const std::string shape = std::to_string(x.width) + " -> " + std::to_string(outputs);
-  add_stage({std::string("matmul ") + format.name + " " + shape, run, work});
+  add_stage({name + " " + std::to_string(x.width) + " -> " + std::to_string(outputs), run, work});
 }
 
 void Program::mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Rows out) {
@@ -148,11 +178,17 @@ void Program::sample(Rows logits) {
   for (int thread = 0; thread < pool_.size(); ++thread)
     samplers_.emplace_back(kernels_, vocabulary_);
   const auto run = [=, this](Step& step) {
-    pool_.run(int(step.samples.size()), [&](int row, int thread) {
+    const int rows = int(step.samples.size());
+    const auto draw = [&](int row, int thread, ThreadPool* helpers) {
       const LogitsRequest& wanted = step.batch.logits_requests[row];
       const int position = step.batch.tokens[wanted.row].position + 1;
-      step.samples[row] = samplers_[thread].sample(logits[row], wanted, position);
-    });
+      step.samples[row] = samplers_[thread].sample(logits[row], wanted, position, helpers);
+    };
+    // Sharing a row out takes a few barriers, so it pays only while most threads would be idle.
+    if (rows <= ceil_div(pool_.size(), 8))
+      for (int row = 0; row < rows; ++row) draw(row, 0, &pool_);
+    else
+      pool_.run(rows, [&](int row, int thread) { draw(row, thread, nullptr); });
   };
   add_stage({"sampling", run});
 }
@@ -219,8 +255,7 @@ void Program::check(const Batch& batch) const {
 
 std::vector<Sample> Program::run(const Batch& batch, std::vector<Timing>* timings) {
   check(batch);
-  const std::lock_guard lock(pool_.turn);
-  const KernelFloatMode mode;
+  const ThreadPool::Turn turn(pool_);
   for (const auto& [from, to] : batch.page_copies)
     for (const auto& [data, pages, size] : {pages_, slow_pages_})
       if (size) std::memmove(data + to * size, data + from * size, size);

@@ -95,8 +95,14 @@ class Program {
     std::function<Work(const Step&)> work = {};
   };
 
+  // Those of a job's products that make one Matmul.
+  struct Chain {
+    const WeightFormat* format;
+    Range products;
+  };
+
   void add_stage(Stage stage);
-  void multiply(Rows x, const WeightFormat& format, std::vector<Product> products);
+  void multiply(Rows x, std::vector<Product> products, const std::vector<Chain>& chains);
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);

@@ -1,13 +1,17 @@
 #include "runtime/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace plancha {
 namespace {
 
 constexpr float kLargest = std::numeric_limits<float>::max();
+// Changing this changes the last bits of sums.
+constexpr int kSlices = 64;
 constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
 // SplitMix64's output function.
@@ -31,7 +35,7 @@ class Race {
     if (speed > best_speed_) best_speed_ = speed, winner_ = token;
   }
 
-  int winner() const { return winner_; }
+  std::pair<double, int> speed_and_winner() const { return {best_speed_, winner_}; }
 
  private:
   uint64_t stream_;
@@ -46,14 +50,33 @@ Sampler::Sampler(const Kernels& kernels, int vocabulary)
       vocabulary_(vocabulary),
       adjusted_(padded(vocabulary)),
       weights_(padded(vocabulary)),
-      counts_(vocabulary) {
+      counts_(vocabulary),
+      passed_(vocabulary) {
   candidates_.reserve(vocabulary);
 }
 
-Sample Sampler::sample(float* logits, const LogitsRequest& request, int position) {
+template <class Body>
+auto Sampler::map_slices(const Body& body) const {
+  std::array<decltype(body(Range{})), kSlices> results;
+  const int panels = ceil_div(vocabulary_, kPanel), slices = std::min(kSlices, panels);
+  const auto run = [&](int slice, int) {
+    const auto start = [&](int index) { return int(int64_t(panels) * index / slices) * kPanel; };
+    results[slice] = body(Range{start(slice), std::min(start(slice + 1), vocabulary_)});
+  };
+  if (helpers_) helpers_->run(slices, run);
+  for (int slice = 0; slice < slices && !helpers_; ++slice) run(slice, 0);
+  return std::vector(results.begin(), results.begin() + slices);
+}
+
+Sample Sampler::sample(float* logits, const LogitsRequest& request, int position,
+                       ThreadPool* helpers) {
+  helpers_ = helpers;
   if (!request.allowed.empty())
-    for (int token = 0; token < vocabulary_; ++token)
-      logits[token] = request.allowed[token / 8] >> token % 8 & 1 ? logits[token] : -HUGE_VALF;
+    map_slices([&](Range tokens) {
+      for (int token = tokens.begin; token < tokens.end; ++token)
+        logits[token] = request.allowed[token / 8] >> token % 8 & 1 ? logits[token] : -HUGE_VALF;
+      return 0;
+    });
   Sample sample;
   sample.token = request.sampling ? choose(logits, request, position) : request.token;
   if (sample.token >= 0 && request.logprobs) score(logits, request, sample);
@@ -61,8 +84,22 @@ Sample Sampler::sample(float* logits, const LogitsRequest& request, int position
 }
 
 int Sampler::best_of(const float* logits) const {
-  const int best = kernels_.argmax(logits, vocabulary_);
-  return best >= 0 && std::isfinite(logits[best]) ? best : -1;
+  const std::vector<int> bests = map_slices([&](Range tokens) {
+    const int best = kernels_.argmax(logits + tokens.begin, tokens.end - tokens.begin);
+    return best < 0 ? -1 : tokens.begin + best;
+  });
+  if (std::ranges::count(bests, -1)) return -1;
+  const int best = *std::ranges::max_element(bests, {}, [&](int token) { return logits[token]; });
+  return std::isfinite(logits[best]) ? best : -1;
+}
+
+// Fills in weights_, and returns their sum.
+float Sampler::exponentiate(const float* logits, float top, float scale) {
+  const std::vector<float> sums = map_slices([&](Range tokens) {
+    return kernels_.exponentiate(logits + tokens.begin, tokens.end - tokens.begin, top, scale,
+                                 weights_.data() + tokens.begin);
+  });
+  return float(std::accumulate(sums.begin(), sums.end(), 0.0));
 }
 
 int Sampler::choose(const float* raw, const LogitsRequest& request, int position) {
@@ -72,17 +109,20 @@ int Sampler::choose(const float* raw, const LogitsRequest& request, int position
   if (best < 0 || sampling.temperature == 0) return best;
 
   // The best token's weight is 1, so min_p is itself the smallest weight allowed.
-  const float total = kernels_.exponentiate(logits, vocabulary_, logits[best],
-                                            1 / sampling.temperature, weights_.data());
-  Race race(sampling.seed, position);
+  const float total = exponentiate(logits, logits[best], 1 / sampling.temperature);
   if (sampling.top_k > 0 || sampling.top_p < 1) {
     shortlist(sampling, total);
+    Race race(sampling.seed, position);
     for (const Candidate& candidate : candidates_) race.enter(candidate.token, candidate.value);
-  } else {
-    for (int token = 0; token < vocabulary_; ++token)
-      if (weights_[token] >= sampling.min_p) race.enter(token, weights_[token]);
+    return race.speed_and_winner().second;
   }
-  return race.winner();
+  const auto heats = map_slices([&](Range tokens) {
+    Race race(sampling.seed, position);
+    for (int token = tokens.begin; token < tokens.end; ++token)
+      if (weights_[token] >= sampling.min_p) race.enter(token, weights_[token]);
+    return race.speed_and_winner();
+  });
+  return std::ranges::max_element(heats, {}, &std::pair<double, int>::first)->second;
 }
 
 const float* Sampler::adjust(const float* raw, const LogitsRequest& request) {
@@ -119,6 +159,19 @@ const float* Sampler::adjust(const float* raw, const LogitsRequest& request) {
   return logits;
 }
 
+// Leaves in candidates_ the tokens whose weights reach the bar.
+void Sampler::keep_over(float bar) {
+  const std::vector<Range> found = map_slices([&](Range tokens) {
+    int end = tokens.begin;
+    for (int token = tokens.begin; token < tokens.end; ++token)
+      if (weights_[token] >= bar) passed_[end++] = token;
+    return Range{tokens.begin, end};
+  });
+  candidates_.clear();
+  for (const auto& [begin, end] : found)
+    for (int i = begin; i < end; ++i) candidates_.push_back({weights_[passed_[i]], passed_[i]});
+}
+
 // Leaves in candidates_ the tokens that pass min_p, top_k and top_p.
 void Sampler::shortlist(const Sampling& sampling, float total) {
   const size_t top_k = sampling.top_k > 0 ? sampling.top_k : vocabulary_;
@@ -127,13 +180,9 @@ void Sampler::shortlist(const Sampling& sampling, float total) {
   bool mass_is_all = true;
   for (float bar : {1e-3f, 1e-5f, 1e-8f, 0.f}) {
     bar = std::max(bar, sampling.min_p);
-    candidates_.clear();
+    keep_over(bar);
     mass = 0;
-    for (int token = 0; token < vocabulary_; ++token) {
-      if (weights_[token] < bar) continue;
-      candidates_.push_back({weights_[token], token});
-      mass += weights_[token];
-    }
+    for (const Candidate& candidate : candidates_) mass += candidate.value;
     if (candidates_.size() >= top_k || bar == sampling.min_p) break;
     if (sampling.top_k <= 0 && sampling.min_p == 0 && mass >= double(sampling.top_p) * total) {
       mass_is_all = false;
@@ -163,8 +212,7 @@ void Sampler::score(const float* logits, const LogitsRequest& request, Sample& s
     return;
   }
   const float top = logits[best];
-  const float log_total =
-      std::log(kernels_.exponentiate(logits, vocabulary_, top, 1, weights_.data()));
+  const float log_total = std::log(exponentiate(logits, top, 1));
   const auto logprob = [&](float logit) { return logit - top - log_total; };
   const auto rank = [&](int token) {
     const float own = logits[token];

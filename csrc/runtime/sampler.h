@@ -4,17 +4,20 @@
 
 #include "kernels/api.h"
 #include "runtime/batch.h"
+#include "runtime/thread_pool.h"
 
 namespace plancha {
 
 // Draws tokens from rows of logits, in vLLM's order of operations. One serves one thread.
+// Passes over the vocabulary go by slices, the same whether or not other threads help with them.
 class Sampler {
  public:
   Sampler(const Kernels& kernels, int vocabulary);
 
   // Overwrites the logits of tokens that are not allowed.
   // The token is -1 if the logits are not numbers or leave nothing to choose.
-  Sample sample(float* logits, const LogitsRequest& request, int position);
+  Sample sample(float* logits, const LogitsRequest& request, int position,
+                ThreadPool* helpers = nullptr);
 
  private:
   struct Candidate {
@@ -27,7 +30,12 @@ class Sampler {
     }
   };
 
+  // Gives body(tokens) for each slice.
+  template <class Body>
+  auto map_slices(const Body& body) const;
   int best_of(const float* logits) const;
+  float exponentiate(const float* logits, float top, float scale);
+  void keep_over(float bar);
   int choose(const float* logits, const LogitsRequest& request, int position);
   const float* adjust(const float* logits, const LogitsRequest& request);
   void shortlist(const Sampling& sampling, float total);
@@ -35,8 +43,10 @@ class Sampler {
 
   const Kernels& kernels_;
   int vocabulary_;
+  ThreadPool* helpers_ = nullptr;
   std::vector<float> adjusted_, weights_;
   std::vector<uint32_t> counts_;  // all zero between calls
+  std::vector<int> passed_;
   std::vector<Candidate> candidates_;
 };
 

@@ -10,7 +10,8 @@ struct Schedule {
   size_t block_bytes;
   int tasks_per_thread;
   int prefetch_bytes;
-  int team_tokens;
+  int streams;
+  int unpack_tokens;
 };
 
 }  // namespace plancha

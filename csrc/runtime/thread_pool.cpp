@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include "runtime/profile.h"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -55,9 +57,16 @@ bool poll(Ready ready) {
 KernelFloatMode::KernelFloatMode() : saved_(float_mode()) { set_float_mode(kFloatMode); }
 KernelFloatMode::~KernelFloatMode() { set_float_mode(saved_); }
 
-ThreadPool::ThreadPool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(std::vector<Placement> threads, bool is_simulated)
+    : placements_(std::move(threads)), is_simulated_(is_simulated), shares_(placements_.size()) {
+  boundaries_.push_back(0);
+  for (int thread = 0; thread < size(); ++thread) {
+    boundaries_.push_back(boundaries_.back() + placements_[thread].speed);
+    nodes_ += thread > 0 && placements_[thread].node != placements_[thread - 1].node;
+  }
+  for (double& boundary : boundaries_) boundary /= boundaries_.back();
   try {
-    for (int thread = 1; thread < threads; ++thread)
+    for (int thread = 1; thread < size() && !is_simulated; ++thread)
       workers_.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
     stop();
@@ -76,10 +85,11 @@ void ThreadPool::stop() {
 
 void ThreadPool::launch(int tasks, const void* body, Call call) {
   if (tasks == 0) return;
+  if (is_simulated_) return simulate(tasks, body, call);
   body_ = body;
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
-  const auto boundary = [&](int thread) { return int32_t(int64_t(tasks) * thread / size()); };
+  const auto boundary = [&](int thread) { return int32_t(tasks * boundaries_[thread] + 0.5); };
   for (int thread = 0; thread < size(); ++thread)
     shares_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)},
                                     std::memory_order_release);
@@ -87,6 +97,15 @@ void ThreadPool::launch(int tasks, const void* body, Call call) {
   job_.notify_all();
   work(0);
   while (!poll([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
+  }
+}
+
+void ThreadPool::simulate(int tasks, const void* body, Call call) {
+  std::vector<double>& times = task_times_.emplace_back(tasks);
+  for (int task = 0; task < tasks; ++task) {
+    const Stopwatch stopwatch;
+    call(body, task, 0);
+    times[task] = stopwatch.seconds();
   }
 }
 
@@ -107,6 +126,7 @@ void ThreadPool::work(int thread) {
 }
 
 void ThreadPool::serve(int thread) {
+  const ScopedAffinity affinity(placements_[thread].cpus);
   const KernelFloatMode mode;
   for (uint32_t seen = 0;;) {
     if (!poll([&] { return job_.load() != seen; })) job_.wait(seen);

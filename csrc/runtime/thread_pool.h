@@ -4,7 +4,10 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
+
+#include "runtime/affinity.h"
 
 namespace plancha {
 
@@ -19,6 +22,13 @@ class KernelFloatMode {
   uint64_t saved_ = 0;
 };
 
+// Where a thread runs. topology.py chooses these.
+struct Placement {
+  std::vector<int> cpus = {};  // that it may run on; any, if there are none
+  int node = 0;
+  float speed = 1;  // against the other threads'
+};
+
 // Runs numbered tasks on the calling thread and its workers.
 //
 // Each thread starts on its own run of consecutive tasks, so that it reads memory as one stream,
@@ -26,13 +36,28 @@ class KernelFloatMode {
 // a worker that has lost its core to the HTTP server holds up only the task it is in.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // The threads of a node must be consecutive. A simulated pool has its jobs cut up for them all,
+  // but the caller runs every task, and times it.
+  explicit ThreadPool(std::vector<Placement> threads, bool is_simulated = false);
+  explicit ThreadPool(int threads) : ThreadPool(std::vector<Placement>(threads)) {}
   ~ThreadPool();
 
   int size() const { return int(shares_.size()); }
+  int nodes() const { return nodes_; }
 
-  // Held by a caller for as long as it runs jobs, so that several can share the pool.
-  std::mutex turn;
+  // Makes the caller the pool's first thread for a while, so that several can share the pool.
+  class Turn {
+   public:
+    explicit Turn(ThreadPool& pool) : lock_(pool.turn_), affinity_(pool.placements_[0].cpus) {}
+
+   private:
+    std::lock_guard<std::mutex> lock_;
+    ScopedAffinity affinity_;
+    KernelFloatMode mode_;
+  };
+
+  // The seconds that each task of each simulated job has taken since the last call.
+  std::vector<std::vector<double>> take_task_times() { return std::exchange(task_times_, {}); }
 
   // Calls body(task, thread) for each task, and returns when all are done. It must not throw.
   template <class Body>
@@ -55,10 +80,17 @@ class ThreadPool {
   };
 
   void launch(int tasks, const void* body, Call call);
+  void simulate(int tasks, const void* body, Call call);
   void work(int thread);
   void serve(int thread);
   void stop();
 
+  const std::vector<Placement> placements_;
+  const bool is_simulated_;
+  int nodes_ = 1;
+  std::vector<double> boundaries_;  // of the threads' runs, as shares of a job
+  std::vector<std::vector<double>> task_times_;
+  std::mutex turn_;
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   // Read only while holding a task, which keeps the job from ending.

@@ -16,15 +16,14 @@ namespace plancha::PLANCHA_ISA {
 // touched once a group, and spilling those costs less than unpacking weights more often.
 constexpr int kFloatTileSums = 12, kFloatTileTokens = 6;
 constexpr int kIntTileSums = 8, kIntTileTokens = 4;
+constexpr int kPairTileSums = 12, kPairTileTokens = 6;
+constexpr int kUnpackedTileSums = 10, kUnpackedTileTokens = 5;
 
 PLANCHA_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 PLANCHA_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 PLANCHA_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 
 PLANCHA_INLINE F32 load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-PLANCHA_INLINE void store_f16(void* to, F32 value) {
-  store(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
-}
 PLANCHA_INLINE I32 load_i8(const void* from) {
   return I32(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
@@ -47,13 +46,24 @@ PLANCHA_INLINE I32 widen(I16 sums, U32 factors) {
   return I32(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
 }
 
+using PairSums = U32;
+PLANCHA_INLINE I32 total_of(PairSums sums) { return I32(sums); }
+
 #ifdef PLANCHA_VNNI
+PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
+  return U32(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(factors)));
+}
+
 constexpr bool kQuadsAreUnsigned = true;
 
 PLANCHA_INLINE I32 dot_quads(I32 sum, U32 codes, U32 inputs) {
   return I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(inputs)));
 }
 #else
+PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
+  return sums + U32(widen(codes, factors));
+}
+
 #define PLANCHA_DOT_PAIRS
 
 PLANCHA_INLINE I16 dot_pairs(U32 codes, U32 inputs) {

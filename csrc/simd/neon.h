@@ -14,6 +14,8 @@ namespace plancha::PLANCHA_ISA {
 // Of 32 registers. As with AVX2, an integer tile lets its float sums spill.
 constexpr int kFloatTileSums = 24, kFloatTileTokens = 6;
 constexpr int kIntTileSums = 16, kIntTileTokens = 4;
+constexpr int kPairTileSums = 12, kPairTileTokens = 6;
+constexpr int kUnpackedTileSums = 16, kUnpackedTileTokens = 4;
 
 PLANCHA_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 // These give NaN if either is, which every caller accepts as well as `b`.
@@ -21,7 +23,6 @@ PLANCHA_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
 PLANCHA_INLINE F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
 
 PLANCHA_INLINE F32 load_f16(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
-PLANCHA_INLINE void store_f16(void* to, F32 value) { store(to, vcvt_f16_f32(value)); }
 
 PLANCHA_INLINE int16x4_t load_i8_as_words(const void* from) {
   return vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))));
@@ -39,10 +40,15 @@ PLANCHA_INLINE U32 look_up(const int8_t (&table)[16], U32 indices) {
   return U32(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(indices)));
 }
 
-PLANCHA_INLINE I32 widen(I16 sums, U32 factors) {
+// No instruction adds neighbouring products, so they are kept apart until the end.
+struct PairSums {
+  I32 low, high;
+};
+PLANCHA_INLINE I32 total_of(PairSums sums) { return vpaddq_s32(sums.low, sums.high); }
+PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
   const int16x8_t halves = int16x8_t(factors);
-  return vpaddq_s32(vmull_s16(vget_low_s16(sums), vget_low_s16(halves)),
-                    vmull_high_s16(sums, halves));
+  return {vmlal_s16(sums.low, vget_low_s16(codes), vget_low_s16(halves)),
+          vmlal_high_s16(sums.high, codes, halves)};
 }
 
 constexpr bool kQuadsAreUnsigned = false;

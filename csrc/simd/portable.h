@@ -17,6 +17,8 @@ namespace plancha::PLANCHA_ISA {
 // A matmul tile holds at most this many vectors of sums, for at most this many tokens.
 constexpr int kFloatTileSums = 8, kFloatTileTokens = 4;
 constexpr int kIntTileSums = 4, kIntTileTokens = 4;
+constexpr int kPairTileSums = 8, kPairTileTokens = 4;  // of int16 products, in attention
+constexpr int kUnpackedTileSums = 8, kUnpackedTileTokens = 4;
 
 // Rounds twice: emulating a fused multiply-add is dozens of times slower.
 PLANCHA_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
@@ -35,17 +37,6 @@ PLANCHA_INLINE F32 load_f16(const void* from) {
   const I32 normal = (size << 13) + kHalfRebias + ((size >= 0x7c00) & kHalfRebias);
   const I32 magnitude = size < 0x400 ? I32(to_float(size) * 0x1p-24f) : normal;
   return F32(U32(magnitude) | (bits & 0x8000) << 16);
-}
-
-// Rounds to nearest even. The value must be NaN or within the range of a half.
-PLANCHA_INLINE void store_f16(void* to, F32 value) {
-  const I32 size = I32(value) & 0x7fffffff;
-  const I32 normal = (size - kHalfRebias + 0xfff + (size >> 13 & 1)) >> 13;
-  // Floats near one half are 2^-24 apart, as subnormal halves are.
-  const I32 subnormal = I32(F32(size) + 0.5f) - I32(splat(0.5f));
-  const I32 finite = F32(size) < 0x1p-14f ? subnormal : normal;
-  const I32 magnitude = size > 0x7f800000 ? I32{} + 0x7e00 : finite;
-  store(to, __builtin_convertvector(magnitude | (I32(value) >> 16 & 0x8000), Halves));
 }
 
 PLANCHA_INLINE I32 load_i8(const void* from) {
@@ -77,6 +68,13 @@ PLANCHA_INLINE I32 widen(I16 sum, U32 factors) {
   return (I32(U32(sum) << 16) >> 16) * (I32(factors << 16) >> 16) +
          (I32(sum) >> 16) * (I32(factors) >> 16);
 #endif
+}
+
+// Running sums of those, in whatever form is fastest. They wrap.
+using PairSums = U32;
+PLANCHA_INLINE I32 total_of(PairSums sums) { return I32(sums); }
+PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
+  return sums + U32(widen(codes, factors));
 }
 
 // An instruction set that can add all four of a lane's byte products to its sum supplies that as

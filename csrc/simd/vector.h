@@ -16,6 +16,7 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 // Also stands for four bytes a lane: four consecutive weights of one matrix row.
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // Of an 8-bit float that was sign-extended and shifted up by 7, the bits that make a half.
 constexpr int16_t kE4M3Bits = int16_t(0xbf80);

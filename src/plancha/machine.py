@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 ROOT = Path("/")
 _OMP_PAUSE_SOFT = 1
 
@@ -43,8 +45,7 @@ def trim_heap() -> None:
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be taken without swapping or meeting the container's limit."""
-    free = _counters(root / "proc/meminfo").get("MemAvailable:")
-    limits = [free << 10 if free else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits: list[int] = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         # Past memory.high nothing is killed, but the process is throttled almost to a stop.
         names = "memory.max", "memory.high", "memory.limit_in_bytes"
@@ -58,7 +59,7 @@ def available_memory(root: Path = ROOT) -> int:
 def processor_name(root: Path = ROOT) -> str:
     """Virtual machines give one name to several generations, so their numbers are added."""
     fields = re.findall(
-        r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", _text(root / "proc/cpuinfo"), re.M
+        r"^(?:model name|cpu family|model|CPU part)\s*: (.*)", text_of(root / "proc/cpuinfo"), re.M
     )
     return " ".join(dict.fromkeys(fields)) or platform.processor() or platform.machine()
 
@@ -77,7 +78,7 @@ def share_one_heap() -> None:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, under either version."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             mount = root / "sys/fs/cgroup"
@@ -89,7 +90,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
         yield from (mount / each for each in (group, *group.parents))
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
+    """Empty if the system has no such file."""
     try:
         return path.read_text()
     except OSError:
@@ -97,8 +99,8 @@ def _text(path: Path) -> str:
 
 
 def _words(*paths: Path) -> list[str]:
-    return [word for path in paths for word in _text(path).split()]
+    return [word for path in paths for word in text_of(path).split()]
 
 
 def _counters(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
+    return {words[0]: int(words[1]) for words in map(str.split, text_of(path).splitlines())}

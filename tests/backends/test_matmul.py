@@ -52,7 +52,9 @@ def exact_in_int8(columns, instruction_set):
     codes[:, ::16] = codes[:, 2::16] = 127
     codes[0], codes[1], codes[2] = 127, -127, 0
     scales = np.exp2(rng.integers(-9, 3, (ROWS, columns // 32 + 1))).repeat(32, axis=1)
-    second_half = np.arange(columns) & (16 if instruction_set.endswith(("vnni", "neon")) else 2)
+    second_half = np.arange(columns) & (
+        16 if instruction_set.endswith(("vnni", "neon", "i8mm")) else 2
+    )
     codes[3::2, second_half > 0] *= 8  # so that a group's two scales differ
     return (codes * scales[:, :columns]).astype(np.float32)
 

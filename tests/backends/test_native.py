@@ -1,17 +1,22 @@
 """Whole models on the native back end, against the reference."""
 
+import shutil
+
 import numpy as np
 import pytest
 
-from plancha import _native
+from plancha import LLM, _native
 from plancha.backends import kv_layout
 from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, pack_biases
 from plancha.backends.calibration import CENTROIDS
 from plancha.kv.retention import Retention
 from plancha.weights.tensor import Tensor
 from tests.support.backends import INSTRUCTION_SETS, native
+from tests.support.int16_attention import round_in_the_reference
+from tests.support.kv_statement import Layers
 from tests.support.logits import all_logits, open_model, reference
-from tests.support.models import mean_kl, random_tokens, write_model
+from tests.support.models import load_transformers, mean_kl, random_tokens, write_model
+from tests.support.parity import assert_matches_transformers
 
 SHAPES = {
     "grouped": {},
@@ -28,13 +33,36 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_logits_match_the_reference(tmp_path, shape):
+def test_logits_match_the_reference(tmp_path, monkeypatch, shape):
+    round_in_the_reference(monkeypatch)
     model, tokens = open_model(write_model(tmp_path, **SHAPES[shape])), random_tokens(600)
     expected = all_logits(reference(model), tokens)
     for instruction_set in INSTRUCTION_SETS:
         actual = all_logits(native(model, instruction_set), tokens, chunk=100)
-        # The two may round a key or a value to different halves, which are 1e-3 apart.
+        # The two may round a key or a value to different integers, and only one rounds weights.
         np.testing.assert_allclose(actual, expected, atol=3e-3)
+
+
+def test_values_past_the_largest_half_give_transformers_tokens(tiny_model, tmp_path):
+    model = load_transformers(tiny_model)
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.weight.data *= 2**20
+        layer.self_attn.o_proj.weight.data /= 2**20
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    model.save_pretrained(tmp_path)
+    assert_matches_transformers(LLM(tmp_path), model, [random_tokens(70), random_tokens(300)])
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+@pytest.mark.parametrize("dim", [6, 64, 256])
+def test_the_largest_sums_of_attention_do_not_overflow(instruction_set, dim):
+    """Every product has the same sign and size, and every key the same weight."""
+    ones = np.ones((300, 1, dim), np.float32)
+    layers = Layers(ones, ones.copy(), ones * 1e20)
+    layers.keys[-40:] *= -1
+    layers.values[-40:] *= -1
+    found = layers.native("float16", instruction_set=instruction_set)
+    np.testing.assert_allclose(found, layers.stated("float16"), rtol=1e-3)
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -111,7 +139,7 @@ def test_heavy_hitters_refuse_a_freed_page_that_they_would_read(tiny_model):
 
 def test_a_size_that_would_overflow_is_refused():
     with pytest.raises(ValueError, match="at most 256"):
-        _native.slab_bytes("F16", 2**28)
+        _native.slab_bytes("INT16", 2**28)
 
 
 def test_the_vocabulary_cannot_outgrow_its_embedding(tiny_model):

@@ -81,7 +81,7 @@ def test_infinigen_reads_its_sketches_and_its_budget(calibration):
     all_logits(backend, list(range(639)), retention=retention)
     step = Batch([Chunk([639], 639, [range(79, 59, -1)], None, retention)], [LogitsRequest(0)])
     first, _, last = (op.bytes for op in backend.profile(step) if op.name == "attention")
-    token_bytes, sketch_bytes = 4 + 4 * 32, 8 + 8
+    token_bytes, sketch_bytes = 8 + 4 * 32, 8 + 8
     assert (first, last) == (2 * 640 * token_bytes, 2 * (128 * token_bytes + 640 * sketch_bytes))
 
 

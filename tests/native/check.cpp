@@ -34,15 +34,16 @@ Floats read_row(const Kernels& kernels, const char* format, const Matrix& matrix
   return values;
 }
 
-void check_format(const Kernels& kernels, const WeightFormat& format) {
-  constexpr int kRows = 45, kColumns = 288, kTokens = 27;
+Floats check_format(const Kernels& kernels, const WeightFormat& format) {
+  constexpr int kRows = 173, kColumns = 544, kTokens = 27;
   const std::string label = std::string(kernels.name) + " " + format.name;
   std::mt19937 random(2);
   const std::vector<std::byte> weights = random_weights(format, kRows, kColumns, random);
   const Matrix matrix{weights.data(), kColumns};
 
   // Whole numbers up to 127, with one of 127 under every scale, lose nothing as int8.
-  const bool halves_by_pairs = label.find("vnni") == label.npos && !label.starts_with("neon");
+  const bool halves_by_pairs =
+      label.find("vnni") == label.npos && !label.starts_with("neon") && !label.starts_with("i8mm");
   Floats x(kTokens * kColumns);
   for (size_t i = 0; i < x.size(); ++i) {
     const int code = i % 16 == 0 || i % 16 == 2 || i < kColumns ? 127 : int(random() % 255) - 127;
@@ -56,8 +57,8 @@ void check_format(const Kernels& kernels, const WeightFormat& format) {
     for (int first = 0; first < kTokens; first += chunk) {
       const int tokens = std::min(chunk, kTokens - first);
       std::vector<float> packed(PackedInput::size(format, kColumns, tokens) / sizeof(float));
-      const PackedInput input{&format, kColumns, tokens,
-                              reinterpret_cast<std::byte*>(packed.data()), kSchedule.tile_tokens};
+      const PackedInput input(format, kColumns, tokens, reinterpret_cast<std::byte*>(packed.data()),
+                              kSchedule);
       for (int t = 0; t < tokens; ++t) input.pack(&x[(first + t) * kColumns], t);
       const Product product{matrix, nullptr, Finish::kStore,
                             kSilu,  {},      {&out[first * padded(kRows)], kRows}};
@@ -86,6 +87,9 @@ void check_format(const Kernels& kernels, const WeightFormat& format) {
   expect(is_right, label + " multiplies correctly");
   for (int chunk = 1; chunk <= 13; ++chunk)
     expect(same_bits(multiply(chunk), whole), label + " in chunks of " + std::to_string(chunk));
+  // Inputs that are not exact, for comparing bits with other kernels.
+  for (float& value : x) value *= float(random() % 1000) / 999;
+  return multiply(kTokens);
 }
 
 // The same inputs give the same bytes everywhere, so only rounding in the sums can differ.
@@ -150,16 +154,25 @@ Floats run_network(const Kernels& kernels, int threads, int chunk, const Cache& 
   return out;
 }
 
+// Another instruction set that must give the same bits, or null.
+const Kernels* twin_of(const Kernels& kernels) {
+  const std::string name = kernels.name;
+  if (name == "i8mm") return &find_kernels("neon");
+  return name.ends_with("avx512") ? &find_kernels("avx2") : nullptr;
+}
+
 void check_network(const Kernels& kernels, const Cache& cache) {
   const std::string label = std::string(kernels.name) + " network, " + cache.format + " heads of " +
                             std::to_string(cache.head_dim);
   const Floats whole = run_network(kernels, 1, 300, cache);
   // With few bits or with tokens to choose, a last bit's difference can change a code or a choice.
-  if (cache.policy == Policy::kSliding && cache.format == std::string("F16"))
+  if (cache.policy == Policy::kSliding && cache.format == std::string("INT16"))
     expect(std::ranges::equal(whole, run_network(kPortable, 1, 300, cache),
                               [](float a, float b) { return a == b || std::abs(a - b) < 3e-3f; }),
            label + " matches the portable kernels");
   expect(std::ranges::none_of(whole, [](float x) { return std::isnan(x); }), label + " has no NaN");
+  if (const Kernels* twin = twin_of(kernels))
+    expect(same_bits(whole, run_network(*twin, 1, 300, cache)), label + " has its twin's bits");
   for (int chunk : {1, 7, 50})
     expect(same_bits(run_network(kernels, 3, chunk, cache), whole),
            label + " in chunks of " + std::to_string(chunk));
@@ -168,21 +181,28 @@ void check_network(const Kernels& kernels, const Cache& cache) {
 }  // namespace
 }  // namespace plancha
 
-int main() {
+// With an argument, it checks only the best instruction set.
+int main(int argc, char**) {
   using namespace plancha;
   std::vector<const Kernels*> all = usable_kernels();
+  if (argc > 1) all.resize(1);
 #ifdef EMULATE_X86
   all = {&emulated_avxvnni::kKernels, &emulated_avx512::kKernels, &emulated_avx512vnni::kKernels};
 #endif
   for (const Kernels* kernels : all) {
     const KernelFloatMode mode;
-    for (const WeightFormat& format : std::span(kernels->formats, kernels->format_count))
-      check_format(*kernels, format);
+    const Kernels* twin = twin_of(*kernels);
+    for (const WeightFormat& format : std::span(kernels->formats, kernels->format_count)) {
+      const Floats products = check_format(*kernels, format);
+      if (twin)
+        expect(same_bits(products, check_format(*twin, find_format(*twin, format.name))),
+               std::string(kernels->name) + " has its twin's bits for " + format.name);
+    }
     for (const KvFormat& format : std::span(kernels->kv_formats, kernels->kv_format_count))
       for (int dims : {6, 70, 256}) check_kv_format(*kernels, format, dims);
-    check_network(*kernels, {"F16", 6, INT32_MAX, Policy::kSliding, {}});
-    check_network(*kernels, {"F16", 70, 41, Policy::kSliding, {}});
-    check_network(*kernels, {"F16", 32, INT32_MAX, Policy::kSliding, {33, 20}});
+    check_network(*kernels, {"INT16", 6, INT32_MAX, Policy::kSliding, {}});
+    check_network(*kernels, {"INT16", 70, 41, Policy::kSliding, {}});
+    check_network(*kernels, {"INT16", 32, INT32_MAX, Policy::kSliding, {33, 20}});
     check_network(*kernels, {"INT4_RESIDUAL", 6, INT32_MAX, Policy::kHeavyHitters, {270, 9, 24}});
     check_network(*kernels, {"K8V4", 12, INT32_MAX, Policy::kFetching, {40, 3, 9, 0.2, 2}});
     std::printf("checked %s\n", kernels->name);

@@ -165,7 +165,8 @@ Shape random_shape(const Kernels& kernels, Random& random) {
           .format = random.one_in(3) ? nullptr : format,
           .is_noise = random.one_in(3),
           .schedule = {random.between(1, 12), size_t(random.among({1, 8, 384})) << 10,
-                       random.between(1, 48), random.among({0, 4096}), random.between(1, 64)},
+                       random.between(1, 48), random.among({0, 4096}),
+                       random.between(1, kMaxStreams), random.among({1, 9, 1000})},
           .seed = uint32_t(random())};
 }
 

@@ -49,7 +49,7 @@ def nearest_centroids(x, centroids):
 def as_stored(name, keys, values, calibration):
     """What attention gets back from the cache."""
     if name == "float16":
-        return keys, values.astype(np.float16).astype(np.float32)
+        return keys, values
     if name == "fp8":
         return rounded_to_fp8(keys), rounded_to_fp8(values)
     if name == "int4-plain":

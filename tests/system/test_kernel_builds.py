@@ -24,8 +24,9 @@ def build(name, *definitions, targets=("check",)):
     return folder
 
 
-def checked_instruction_sets(folder, emulator=()):
-    result = subprocess.run([*emulator, folder / "check"], stdout=subprocess.PIPE, text=True)
+def checked_instruction_sets(folder, emulator=(), *arguments):
+    command = [*emulator, folder / "check", *arguments]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     assert result.returncode == 0, result.stdout
     return [line.split()[1] for line in result.stdout.splitlines() if line.startswith("checked")]
 
@@ -55,7 +56,7 @@ def test_random_programs_under_sanitisers(sanitised):
 
 
 @needs("aarch64-linux-gnu-g++", "qemu-aarch64")
-def test_neon_under_qemu():
+def test_arm_under_qemu():
     definitions = [
         "CMAKE_SYSTEM_NAME=Linux",
         "CMAKE_SYSTEM_PROCESSOR=aarch64",
@@ -64,9 +65,8 @@ def test_neon_under_qemu():
         "CMAKE_EXE_LINKER_FLAGS=-static",
     ]
     folder = build("neon", *definitions)
-    for cpu, expected in {"neoverse-n1": ["neon", "portable"], "cortex-a53": ["portable"]}.items():
-        emulator = ["qemu-aarch64", "-cpu", cpu]
-        assert checked_instruction_sets(folder, emulator) == expected
+    for cpu, best in {"max": "i8mm", "neoverse-n1": "neon", "cortex-a53": "portable"}.items():
+        assert checked_instruction_sets(folder, ["qemu-aarch64", "-cpu", cpu], "best") == [best]
 
 
 @needs_x86

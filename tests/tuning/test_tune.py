@@ -150,9 +150,10 @@ def test_what_tune_saves_is_what_the_next_load_uses(tiny_model, tmp_path, monkey
 
 def test_the_stored_format(tmp_path):
     schedule = read_schedule(FIXTURE)
-    assert schedule == Schedule(50, 4, 192, 8, 2048, 32)
+    assert schedule == Schedule(50, 4, 192, 8, 2048)
+    assert read_schedule(FIXTURE.with_stem("schedule-v2")) == Schedule(50, 4, 192, 8, 1024, 2, 17)
     save_schedule(path := tmp_path / "saved.json", schedule, "a note")
     assert read_schedule(path) == schedule
-    path.write_text(json.dumps({"version": 2, "schedule": {}}))
+    path.write_text(json.dumps({"version": 3, "schedule": {}}))
     with pytest.raises(ModelError, match="later release"):
         read_schedule(path)

@@ -34,12 +34,12 @@ class DeviceConfig(PartConfig):
         "Compute threads.",
         parse=int,
         rule=whole(1, 1024),
-        default_text="what affinity and quota allow",
+        default_text="one for each fast core, within the quota",
         page="serving.md#threads",
     )
     instruction_set: str | None = flag(
         None,
-        "`avx512vnni`, `avx512`, `avxvnni`, `avx2`, `neon` or `portable`.",
+        "`avx512vnni`, `avx512`, `avxvnni`, `avx2`, `i8mm`, `neon` or `portable`.",
         metavar="NAME",
         default_text="the best that this CPU has",
     )

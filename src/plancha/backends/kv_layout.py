@@ -18,8 +18,8 @@ class KvFormat(NamedTuple):
 
 
 KV_FORMATS = {
-    "auto": KvFormat("F16"),
-    "float16": KvFormat("F16", is_float16=True),
+    "auto": KvFormat("INT16"),
+    "float16": KvFormat("INT16", is_float16=True),
     "fp8": KvFormat("FP8"),
     "fp8_e4m3": KvFormat("FP8"),
     "int8": KvFormat("INT8", is_rotated=True),

@@ -114,7 +114,7 @@ class ReferenceBackend:
                 positions // self.page_tokens
             ]
             slots, new = positions % self.page_tokens, positions[chunk.start :]
-            fresh = np.stack([keys[rows], values[rows].astype(np.float16)], axis=1)
+            fresh = np.stack([keys[rows], values[rows]], axis=1)
             kv[pages[new], slots[new]] = fresh.reshape(len(new), 2, *heads)
             # Axes from here on: KV head, query head within its group, token, dimension or key.
             seen = kv[pages, slots]

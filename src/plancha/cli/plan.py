@@ -149,14 +149,14 @@ def _measure(
     generator: "Generator", options: dict[str, Any], memory: int | None
 ) -> "Iterator[Setup]":
     """A replica with all of the threads, with half, and with a quarter."""
-    from plancha import machine
+    from plancha import topology
     from plancha.backends.cpu.backend import CpuBackend
     from plancha.tuning.planning.advice import Setup
     from plancha.tuning.planning.costs import StepModel
     from plancha.tuning.planning.simulation import Replica
 
     engine, backend = generator.engine, cast(CpuBackend, generator.engine.backend)
-    allowed = options["threads"] or machine.usable_threads()
+    allowed = options["threads"] or topology.default_threads()
     # The simulation has one page table, and so frees no sliding layer's pages.
     page_bytes = backend.page_bytes * len(backend.windows)
     schedules = (replace(backend.schedule, thread_percent=percent) for percent in (100, 50, 25))

@@ -25,6 +25,8 @@ METHODS = {"q8": (Q8_0, Q8_0), "q4": (Q4_0, Q8_0), "mxfp4": (MXFP4, Q8_0), "fp8"
 # The nearest 4-bit float to each multiple of a quarter, a little over it.
 _NEAREST_E2M1 = np.abs((np.arange(33)[:, None] + 0.5) / 4 - E2M1[:8]).argmin(1).astype(np.uint8)
 
+_PIECE_VALUES = 1 << 18  # that stay in the cache through all the passes over them
+
 
 def quantize(tensor: Tensor, method: str, *, is_vocabulary: bool) -> Tensor:
     if tensor.format.is_quantised:
@@ -38,6 +40,10 @@ def recode(tensor: Tensor, format: Format) -> Tensor:
     """The tensor, rounded to a format as its rows are read."""
 
     def read(start: int, stop: int) -> Blocks:
+        step = stop - start if tensor.reads_whole else max(1, _PIECE_VALUES // tensor.columns)
+        return np.concatenate([encode(at, min(at + step, stop)) for at in range(start, stop, step)])
+
+    def encode(start: int, stop: int) -> Blocks:
         values = tensor.decode(start, stop)
         if spare := -tensor.columns % format.block_columns:
             values = np.pad(values, ((0, 0), (0, spare)))

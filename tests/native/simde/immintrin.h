@@ -7,9 +7,11 @@
 
 #define __m512i simde__m512i
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 #define _mm512_abs_epi8 simde_mm512_abs_epi8
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
@@ -26,15 +28,9 @@ inline simde__m512 widen_halves(__m256i x) {
       simde_mm512_castps256_ps512(_mm256_cvtph_ps(_mm256_castsi256_si128(x))),
       _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)), 1);
 }
-inline __m256i narrow_to_halves(simde__m512 x) {
-  const __m256* parts = reinterpret_cast<const __m256*>(&x);
-  return _mm256_set_m128i(_mm256_cvtps_ph(parts[1], 0), _mm256_cvtps_ph(parts[0], 0));
-}
 typedef signed char SixteenBytes __attribute__((vector_size(16)));
 typedef int SixteenInts __attribute__((vector_size(64)));
 
-#undef _mm512_cvtps_ph
 #define _mm512_cvtph_ps widen_halves
-#define _mm512_cvtps_ph(x, rounding) narrow_to_halves(x)
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector(SixteenBytes(x), SixteenInts)
 #define _mm512_cvtepi32_epi8(x) __builtin_convertvector(SixteenInts(x), SixteenBytes)

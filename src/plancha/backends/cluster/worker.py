@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import ray
 
-from plancha import machine
+from plancha import machine, topology
 from plancha._native import instruction_sets
 from plancha.address import Address
 from plancha.backends.batch import Batch, Sample
@@ -56,7 +56,7 @@ class Worker:
             ray.get_runtime_context().get_node_id(),
             socket.gethostname(),
             machine.available_memory(),
-            machine.usable_threads(),
+            topology.default_threads(),
             instruction_sets(),
             runner.process_group.address,
         )

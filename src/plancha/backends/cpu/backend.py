@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plancha import machine
+from plancha import machine, topology
 from plancha._native import Adapter, Program, Threads
 from plancha.backends.batch import Batch, LowRank, Sample
 from plancha.backends.cpu.kernels import Call, Callback
@@ -33,6 +33,13 @@ class Timing(NamedTuple):
     bytes: float  # of weights, keys and values that the op must read
     products: float  # multiply-adds
     is_integer: bool
+
+
+class TaskTimes(NamedTuple):
+    """In seconds."""
+
+    serial: float  # outside any job
+    jobs: list[list[float]]
 
 
 class Ceilings(NamedTuple):
@@ -85,7 +92,8 @@ class CpuBackend:
         )
         self._slow_kv = slow.reshape(pages, plan.kv.slow_page_bytes)
         self._taps = plan.taps
-        self._matrices = pack_matrices(plan.matrices, threads)
+        nodes = dict.fromkeys(each.node for each in self._placements(schedule))
+        self._matrices = pack_matrices(plan.matrices, threads, list(nodes))
         owners = plan.buffer_owners
         buffers = {owner: _buffer(max_tokens, owner.width) for owner in set(owners.values())}
         self._buffers = {value: buffers[owner] for value, owner in owners.items()}
@@ -99,12 +107,7 @@ class CpuBackend:
 
     def use(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self._program = Program(
-            self._instruction_set, self._pool(), schedule, self._max_tokens, self._kv, self._slow_kv
-        )
-        self._program.set_vocabulary(self._vocab_size)
-        for method, arguments in self._calls:
-            getattr(self._program, method)(*map(self._bind, arguments))
+        self._program = self._build(self._pool())
 
     def prepare_adapter(self, updates: Sequence[LowRank | None]) -> object:
         return Adapter([each and (_padded(each.down), _padded(each.up.T)) for each in updates])
@@ -142,10 +145,28 @@ class CpuBackend:
     def profile(self, batch: Batch) -> list[Timing]:
         return list(map(Timing._make, self._program.profile(batch)))
 
+    def task_times(self, batch: Batch, threads: int, runs: int) -> Iterator[TaskTimes]:
+        """Cut a step up for that many threads, and time each task on this one."""
+        pool = Threads([topology.Placement()] * threads, is_simulated=True)
+        program = self._build(pool)
+        for _ in range(runs):
+            seconds = sum(timing[1] for timing in program.profile(batch))
+            jobs = pool.take_task_times()
+            yield TaskTimes(seconds - sum(map(sum, jobs)), jobs)
+
     def ceilings(self) -> Ceilings:
         memory = reserve(min(_PROBE_BYTES, machine.available_memory() // 2), huge_pages=True)
         memory.fill(1)
         return Ceilings(*self._pool().ceilings(self._instruction_set, memory))
+
+    def _build(self, pool: Threads) -> Program:
+        program = Program(
+            self._instruction_set, pool, self.schedule, self._max_tokens, self._kv, self._slow_kv
+        )
+        program.set_vocabulary(self._vocab_size)
+        for method, arguments in self._calls:
+            getattr(program, method)(*map(self._bind, arguments))
+        return program
 
     def _bind(self, argument: object) -> object:
         if isinstance(argument, tuple):
@@ -178,9 +199,14 @@ class CpuBackend:
             yield f"{argument!r};".encode()
 
     def _pool(self) -> Threads:
-        count = self.schedule.threads(self._allowed_threads)
-        pool = self._threads[count] = self._threads.get(count) or Threads(count)
+        placements = self._placements(self.schedule)
+        pool = self._threads.get(len(placements)) or Threads(placements)
+        self._threads[len(placements)] = pool
         return pool
+
+    def _placements(self, schedule: Schedule) -> list[topology.Placement]:
+        count = schedule.threads(self._allowed_threads)
+        return topology.place_threads(count, topology.read_cores())
 
 
 def _padded(rows: Floats) -> Floats:

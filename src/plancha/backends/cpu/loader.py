@@ -2,7 +2,7 @@
 
 import logging
 
-from plancha import machine
+from plancha import machine, topology
 from plancha._native import instruction_sets
 from plancha.backends.config import DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
@@ -37,7 +37,7 @@ def probe(device: DeviceConfig) -> None:
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
     device, target = workload.device, neighbours.target
     instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
-    threads = device.threads or machine.usable_threads()
+    threads = device.threads or topology.default_threads()
     plan = CpuPlan(record(model.network), workload.layout)
     activations = plan.activation_bytes(workload.step_tokens)
     needs = Needs(plan.weight_bytes, plan.page_bytes, plan.kv.slow_page_bytes, activations)

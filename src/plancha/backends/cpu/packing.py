@@ -1,13 +1,14 @@
 """Repacking matrices into the panels that csrc/kernels/formats.h describes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha._native import PANEL
+from plancha._native import PANEL, interleave, place_memory
 from plancha.backends.cpu.memory import reserve
 from plancha.progress import progress
 from plancha.weights.formats import BF16, Blocks
@@ -15,8 +16,11 @@ from plancha.weights.tensor import Tensor
 
 Panels = NDArray[np.uint8]  # [panel, byte]
 
-# Small enough to be transposed, or quantised, within the cache.
-_WEIGHTS_PER_PIECE = 1 << 18
+# Small enough to be transposed within the cache, and large enough that Python's share is small.
+_WEIGHTS_PER_PIECE = 1 << 20
+# A thread's turn: several huge pages, as two threads that fault on one both clear it.
+_RUN_BYTES = 16 << 20
+_LEAST_NODE_BYTES = 4 << 20
 
 
 def padded(width: int) -> int:
@@ -27,48 +31,76 @@ def packed_bytes(tensor: Tensor) -> int:
     return padded(tensor.rows) * tensor.format.row_bytes(padded(tensor.columns))
 
 
-def pack_matrices(tensors: Sequence[Tensor], threads: int) -> dict[Tensor, Panels]:
-    """Pack them end to end in the order given, so that a step reads memory front to back."""
+def pack_matrices(
+    tensors: Sequence[Tensor], threads: int, nodes: Sequence[int] = ()
+) -> dict[Tensor, Panels]:
+    """Pack them end to end in the order given, so that a step reads memory front to back.
+
+    `nodes` are the NUMA nodes of the threads that will read them.
+    """
     arena = reserve(sum(map(packed_bytes, tensors)), huge_pages=True)
     ends = np.cumsum([packed_bytes(tensor) for tensor in tensors])
     packed = {
         tensor: part.reshape(padded(tensor.rows) // PANEL, -1)
         for tensor, part in zip(tensors, np.split(arena, ends[:-1]), strict=True)
     }
+    if len(nodes) > 1:
+        place_memory(arena, nodes)
+        for panels in packed.values():
+            for node, share in zip(nodes, node_shares(panels, len(nodes)), strict=False):
+                place_memory(share.reshape(-1), [node])
+
+    runs = [(tensor, *run) for tensor, out in packed.items() for run in _runs(tensor, out)]
     with progress("Loading weights", len(arena)) as advance, ThreadPoolExecutor(threads) as pool:
-        for size in pool.map(_pack, packed, packed.values()):
+        for size in pool.map(lambda run: _pack(*run), runs):
             advance(size)
     return packed
 
 
-def _pack(tensor: Tensor, out: Panels) -> int:
+def node_shares(panels: Panels, nodes: int) -> list[Panels]:
+    """The panels that each node's threads start on, as csrc/runtime/matmul.cpp cuts them.
+
+    There are none if they are too small to be placed apart, which would break up huge pages.
+    """
+    if panels.nbytes < nodes * _LEAST_NODE_BYTES:
+        return []
+    return np.split(panels, [len(panels) * node // nodes for node in range(1, nodes)])
+
+
+def _runs(tensor: Tensor, out: Panels) -> Iterator[tuple[int, Panels]]:
+    """Each is its first row, and where it goes."""
+    step = len(out) if tensor.reads_whole else max(1, _RUN_BYTES // out.shape[1])
+    return ((first * PANEL, out[first : first + step]) for first in range(0, len(out), step))
+
+
+def _pack(tensor: Tensor, first_row: int, out: Panels) -> int:
     step = (
         len(out) if tensor.reads_whole else max(1, _WEIGHTS_PER_PIECE // (PANEL * tensor.columns))
     )
     width = tensor.format.row_blocks(padded(tensor.columns))
     for first in range(0, len(out), step):
-        blocks = tensor.read(first * PANEL, min((first + step) * PANEL, tensor.rows))
+        piece, start = out[first : first + step], first_row + first * PANEL
+        blocks = tensor.read(start, min(start + len(piece) * PANEL, tensor.rows))
         if blocks.shape != (padded(len(blocks)), width):
             whole = np.zeros((padded(len(blocks)), width), blocks.dtype)
             whole[: len(blocks), : blocks.shape[1]] = blocks
             blocks = whole
-        _interleave(
-            blocks.view("<u4") if tensor.format is BF16 else blocks, out[first : first + step]
-        )
+        _interleave(np.ascontiguousarray(blocks), piece, is_paired=tensor.format is BF16)
     return out.size
 
 
-def _interleave(blocks: Blocks, out: Panels) -> None:
+def _interleave(blocks: Blocks, out: Panels, *, is_paired: bool) -> None:
     """Give every element of a block a last axis: the rows of its panel."""
-    panels = blocks.reshape(len(out), PANEL, -1)
-    if blocks.dtype.names is None:
-        out.view(blocks.dtype).reshape(len(out), -1, PANEL)[...] = panels.swapaxes(1, 2)
-        return
-    fields = {name: blocks.dtype[name] for name in blocks.dtype.names}
-    packed = out.view([(name, field.base, (*field.shape, PANEL)) for name, field in fields.items()])
-    for name in fields:
-        values = _by_step(panels[name]) if name == "fifth" else panels[name]
-        packed[name] = np.moveaxis(values, 1, -1)
+    if names := blocks.dtype.names:
+        if "fifth" in names:
+            blocks = blocks.copy()
+            blocks["fifth"] = _by_step(blocks["fifth"])
+        fields = [(blocks.dtype[n].base.itemsize, math.prod(blocks.dtype[n].shape)) for n in names]
+    else:
+        size = 4 if is_paired else blocks.itemsize
+        fields = [(size, blocks[0].nbytes // size)]
+    block_bytes = sum(size * count for size, count in fields)
+    interleave(blocks.view(np.uint8).reshape(len(blocks), -1, block_bytes), fields, out)
 
 
 def _by_step(words: Blocks) -> Blocks:

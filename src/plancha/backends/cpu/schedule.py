@@ -17,7 +17,7 @@ from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Each setting's meaning, and the values that it may take.
 KNOBS: dict[str, tuple[str, tuple[int, ...]]] = {
@@ -29,7 +29,8 @@ KNOBS: dict[str, tuple[str, tuple[int, ...]]] = {
         "how far ahead weights are fetched",
         (0, 512, 1024, 2048, 4096, 8192, 16384),
     ),
-    "team_tokens": ("tokens that attend to a run of keys together", (1, 2, 4, 8, 16, 32, 64)),
+    "streams": ("distant runs of weights that a thread reads by turns", (1, 2, 3, 4, 6, 8)),
+    "unpack_tokens": ("the fewest tokens for which weights are unpacked", (5, 9, 17, 33, 65)),
 }
 
 
@@ -39,8 +40,9 @@ class Schedule:
     tile_tokens: int = 12
     block_kib: int = 384
     tasks_per_thread: int = 48
-    prefetch_bytes: int = 4096
-    team_tokens: int = 16
+    prefetch_bytes: int = 2048
+    streams: int = 3
+    unpack_tokens: int = 5
 
     def changed(self, values: Mapping[str, Any]) -> "Schedule":
         for name, value in values.items():
@@ -75,7 +77,10 @@ def read_schedule(path: Path) -> Schedule:
         raise ModelError(f"cannot read the schedule: {first_line(error)}") from error
     if settings.size("version") > FORMAT_VERSION:
         raise ModelError(f"{path} is from a later release of Plancha")
-    return Schedule().changed(settings.get("schedule", dict))
+    values = dict(settings.get("schedule", dict))
+    if settings.size("version") == 1:
+        values.pop("team_tokens", None)  # attention's tile, which never gained from tuning
+    return Schedule().changed(values)
 
 
 def choose_schedule(wanted: str, tuned: Path) -> Schedule:

@@ -22,7 +22,7 @@ NO_LIMIT = 2**30
 
 # The codings of keys and of values.
 _CODINGS = {
-    "F16": ("dense", "dense"),
+    "INT16": ("dense", "dense"),
     "FP8": ("e4m3", "e4m3"),
     "INT8": ("uint8", "uint8"),
     "K8V4": ("uint8", "uint4"),

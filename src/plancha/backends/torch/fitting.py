@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from plancha import machine
+from plancha import machine, topology
 from plancha.backends.config import DeviceConfig
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import (
@@ -65,7 +65,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
             if isinstance(target, TorchBackend)
             else choose_device(config.device, config.dtype, model.checkpoint.config)
         )
-    threads = config.threads or machine.usable_threads()
+    threads = config.threads or topology.default_threads()
     if device.target.type == "cpu":
         torch.set_num_threads(threads)
     if device.is_cuda and not workload.max_num_batched_tokens:

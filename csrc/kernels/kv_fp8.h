@@ -1,8 +1,8 @@
-// Keys and values of 16 or 8 bits that are widened to floats as they are read.
+// Keys and values as 8-bit floats (E4M3), which are widened as they are read.
 //
 // Layout of a slab:
-//   keys    [token] scales, then int16s as [dim / 2][token][dim % 2] or E4M3 as [dim][token]
-//   values  for E4M3, [token] scales; then halves or E4M3 as [dim / 32][token][dim % 32]
+//   keys    [token] scales, then [dim][token]
+//   values  [token] scales, then [dim / 32][token][dim % 32]
 #pragma once
 
 #include "kernels/kv_parts.h"
@@ -36,33 +36,15 @@ PLANCHA_INLINE void add_products(F32 (&sums)[Count][Vectors], const F32 (&entrie
   }
 }
 
-// Keys have a few large dimensions, and rounding those to f16 would move logprobs several times as
-// much as all other rounding does. So they are scaled int16s.
-template <int Bits>
-struct FloatKeys {
+struct Fp8Keys {
   static constexpr int kTileRows = kFloatTileTokens;
-  static constexpr int kDimBytes = Bits / 8 * kPageTokens;
 
-  static int token_bytes(int dims) { return 4 + padded(dims) * Bits / 8; }
-
-  static void encode(const Head& key, std::byte* token) {
-    if constexpr (Bits == 8) return encode_e4m3(key, token);
-    const float unit = key.peak() / 32766;
-    store(token, unit * 0x1p-16f);
-    alignas(64) uint32_t codes[kMaxHeadDim];
-    for (int dim = 0; dim < padded(key.dims); dim += kLanes)
-      store(codes + dim, low_halves(key.at(dim), 1 / unit));
-    // The odd dimension is read as the whole word, with the even one as its fraction. That is
-    // signed, so it moves the odd one by at most half a unit either way.
-    for (int dim = 0; dim < padded(key.dims); dim += 2)
-      store(token + 4 + 2 * dim, (codes[dim + 1] << 16) + uint32_t(int16_t(codes[dim])));
-  }
+  static int token_bytes(int dims) { return 4 + padded(dims); }
+  static void encode(const Head& key, std::byte* token) { encode_e4m3(key, token); }
 
   PLANCHA_INLINE static void pieces(int dims, int slot, auto visit) {
-    constexpr int kSize = Bits == 8 ? 1 : 4;
     visit(4 * slot, 4);
-    for (int at = 0; at < padded(dims) * kDimBytes; at += kSize * kPageTokens)
-      visit(kHeaderBytes + at + kSize * slot, kSize);
+    for (int dim = 0; dim < padded(dims); ++dim) visit(kHeaderBytes + dim * kPageTokens + slot, 1);
   }
 
   template <int Count>
@@ -78,11 +60,6 @@ struct FloatKeys {
   }
 
  private:
-  PLANCHA_INLINE static F32 read(const std::byte* pair, int odd, int key) {
-    if constexpr (Bits == 8) return load_e4m3(pair + odd * kDimBytes + key);
-    return to_float(I32(load<U32>(pair + 4 * key) << (odd ? 0 : 16)));
-  }
-
   template <int Count>
   PLANCHA_INLINE static void score_page(const std::byte* part, const std::byte* upcoming, int dims,
                                         const ScratchRow* queries, ScratchRow* scores, int to) {
@@ -91,13 +68,14 @@ struct FloatKeys {
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
       F32 sums[Count][kVectors] = {};
       for (int dim = 0; dim < dims; dim += 2) {
-        const size_t at = kHeaderBytes + dim * kDimBytes;
-        prefetch_lines(upcoming + at, 2 * kDimBytes);
+        const size_t at = kHeaderBytes + dim * kPageTokens;
+        prefetch_lines(upcoming + at, 2 * kPageTokens);
         PLANCHA_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
           F32 entries[kVectors];
           PLANCHA_UNROLL
-          for (int v = 0; v < kVectors; ++v) entries[v] = read(part + at, odd, lane + v * kLanes);
+          for (int v = 0; v < kVectors; ++v)
+            entries[v] = load_e4m3(part + at + odd * kPageTokens + lane + v * kLanes);
           add_products(sums, entries, queries, dim + odd);
         }
       }
@@ -110,32 +88,23 @@ struct FloatKeys {
   }
 };
 
-template <int Bits>
-struct FloatValues {
-  static constexpr int kScaleBytes = Bits == 8 ? 4 : 0, kRunBytes = kPanel * Bits / 8;
-
-  static int token_bytes(int dims) { return kScaleBytes + padded(dims) * Bits / 8; }
-
-  static void encode(const Head& value, std::byte* token) {
-    if constexpr (Bits == 8) return encode_e4m3(value, token);
-    // Saturates, since an infinity would not vanish under the zero weight of a masked key.
-    for (int dim = 0; dim < padded(value.dims); dim += kLanes)
-      store_f16(token + 2 * dim, min(splat(65504.f), max(splat(-65504.f), value.at(dim))));
-  }
+struct Fp8Values {
+  static int token_bytes(int dims) { return 4 + padded(dims); }
+  static void encode(const Head& value, std::byte* token) { encode_e4m3(value, token); }
 
   PLANCHA_INLINE static void pieces(int dims, int slot, auto visit) {
-    if constexpr (Bits == 8) visit(4 * slot, 4);
-    for (int dim = 0; dim < dims; dim += kPanel) visit(runs_at(dim) + slot * kRunBytes, kRunBytes);
+    visit(4 * slot, 4);
+    for (int dim = 0; dim < dims; dim += kPanel) visit(runs_at(dim) + slot * kPanel, kPanel);
   }
 
   template <int Count>
   [[gnu::noinline]] static void weigh(const Tile& tile) {
-    if constexpr (Bits == 8) apply_scales(tile, Count);
+    apply_scales(tile, Count);
     for (int dim = 0; dim < tile.segment.head_dim; dim += kPanel) weigh_run<Count>(tile, dim);
   }
 
  private:
-  static int runs_at(int dim) { return (kScaleBytes + dim * Bits / 8) * kPageTokens; }
+  static int runs_at(int dim) { return (4 + dim) * kPageTokens; }
 
   static void apply_scales(const Tile& tile, int rows) {
     for (int page = tile.pages.begin; page < tile.pages.end; ++page) {
@@ -155,17 +124,15 @@ struct FloatValues {
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
       F32 sums[Count][kVectors] = {};
       for (int page = tile.pages.begin; page < tile.pages.end; ++page) {
-        const std::byte* runs = tile.values(page) + runs_at(dim) + lane * Bits / 8;
+        const std::byte* runs = tile.values(page) + runs_at(dim) + lane;
         const std::byte* upcoming = tile.after_values(page) + runs_at(dim);
         const int first = page * kPageTokens, count = smaller(kPageTokens, tile.end_key - first);
         for (int slot = 0; slot < count; ++slot) {
-          prefetch(upcoming + slot * kRunBytes);
+          prefetch(upcoming + slot * kPanel);
           F32 entries[kVectors];
           PLANCHA_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const std::byte* from = runs + slot * kRunBytes + v * kLanes * Bits / 8;
-            entries[v] = Bits == 8 ? load_e4m3(from) : load_f16(from);
-          }
+          for (int v = 0; v < kVectors; ++v)
+            entries[v] = load_e4m3(runs + slot * kPanel + v * kLanes);
           add_products(sums, entries, weights, first + slot);
         }
       }
