@@ -10,6 +10,7 @@ from plancha.cli import plancha
 from plancha.cli.bench import CASE_NAMES, WORKLOAD_NAMES
 from plancha.toolkit.endpoint import Endpoint
 from plancha.tuning.cases import CASES
+from plancha.tuning.critical_path import job_seconds
 from tests.server.test_operations import scrape
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
@@ -114,6 +115,22 @@ def test_a_bad_trace_names_the_place(tmp_path, content, complaint):
     (path := tmp_path / "trace").write_text(content)
     with pytest.raises(PlanchaError, match=complaint):
         read_trace(path)
+
+
+def test_a_job_takes_as_long_as_its_busiest_thread():
+    assert job_seconds([1.0] * 8, 4) == pytest.approx(2, abs=1e-4)
+    assert job_seconds([1.0] * 9, 4) == pytest.approx(3, abs=1e-4)
+    assert job_seconds([1.0], 64) == pytest.approx(1, abs=1e-4)
+    # The second thread is done early, and takes over the end of the first one's run.
+    assert job_seconds([4.0, 1.0, 1.0, 0.5, 0.5, 0.5], 2) == pytest.approx(4, abs=1e-4)
+
+
+def test_the_profile_simulates_more_threads(tiny_model, tmp_path):
+    options = "--case", "prefill", "--seconds", 0, "--streams", 1, "--simulate-threads", 4
+    result = run("profile", tiny_model, *options, "--json", path := tmp_path / "out.json")
+    assert result.exit_code == 0 and "simulated" in result.output, result.exception
+    [scaling] = json.loads(path.read_text())["simulated"]["prefill"]
+    assert scaling["threads"] == 4 and scaling["fewest_tasks"] >= 2 and scaling["speed_up"] > 0
 
 
 def test_the_profile_accounts_for_the_work(tiny_model, tmp_path):

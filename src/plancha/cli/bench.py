@@ -157,6 +157,13 @@ def serve(
     help="At which to time Python.",
 )
 @click.option(
+    "--simulate-threads",
+    "simulated",
+    multiple=True,
+    type=click.IntRange(2, 1024),
+    help="Also model each step's critical path on this many threads. May be repeated.",
+)
+@click.option(
     "--json", "json_path", type=output_file, metavar="FILE", help="Write the results here."
 )
 @click.argument("model")
@@ -165,25 +172,29 @@ def profile(
     cases: tuple[str, ...],
     seconds: float,
     streams: tuple[int, ...],
+    simulated: tuple[int, ...],
     json_path: Path | None,
     **options: Any,
 ) -> None:
     """Time each op of MODEL's steps, against this machine's limits."""
     from plancha.backends.cpu.backend import CpuBackend
     from plancha.toolkit.display import print_table
-    from plancha.tuning.cases import CASES
+    from plancha.tuning.cases import CASES, build_batch
+    from plancha.tuning.critical_path import model_scaling
     from plancha.tuning.profile import profile_ops, profile_python
 
     for name in ("max_num_seqs", "max_num_batched_tokens"):
         options[name] = max(options[name] or STEP_TOKENS, *streams)
     generator = load_generator(**options)
-    ceilings = cast(CpuBackend, generator.engine.backend).ceilings()
+    backend = cast(CpuBackend, generator.engine.backend)
+    generator.engine.speculator = None  # or a step's rows would vary
+    ceilings = backend.ceilings()
     click.echo(
         f"This machine reads {ceilings.bytes / 1e9:.1f} GB/s, and does "
         f"{ceilings.integer_products / 1e9:.0f} G "
         f"int8 or {ceilings.float_products / 1e9:.0f} G float multiply-adds a second.\n"
     )
-    steps = {}
+    steps, scalings = {}, {}
     for name in cases or CASES:
         steps[name] = ops = profile_ops(generator, CASES[name], ceilings, seconds)
         rows = [
@@ -202,6 +213,23 @@ def profile(
             for op in ops
         ]
         print_table(name, ["Op", "ms", "Of the step", "Of bandwidth", "Of arithmetic"], rows)
+        if simulated:
+            batch = build_batch(generator.engine, CASES[name])
+            scalings[name] = [model_scaling(backend, batch, threads) for threads in simulated]
+            print_table(
+                f"{name}, simulated, with no limit on bandwidth",
+                ["Threads", "Speed-up", "Serial", "Fewest tasks in a job"],
+                [
+                    [
+                        str(s.threads),
+                        f"{s.speed_up:.1f}",
+                        f"{s.serial_share:.0%}",
+                        str(s.fewest_tasks),
+                    ]
+                    for s in scalings[name]
+                ],
+                labels=0,
+            )
 
     python = [profile_python(generator, count) for count in streams]
     rows = [
@@ -221,4 +249,5 @@ def profile(
     )
     if json_path:
         content = {"version": 1, "ceilings": ceilings._asdict(), "steps": steps, "python": python}
+        content["simulated"] = scalings
         write_atomically(json_path, json.dumps(content, indent=1, default=asdict).encode())
