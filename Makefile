@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find benchmarks csrc tests -name '*.h' -o -name '*.cpp')
 # PyTorch, which only the tests use, is large, so they and the server are set up separately.
 SERVER := .venv/server.stamp
 DEVELOPER := .venv/developer.stamp

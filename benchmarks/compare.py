@@ -1,4 +1,4 @@
-"""Plancha against llama.cpp and OpenVINO GenAI on one GGUF file, in turns."""
+"""Plancha against llama.cpp, ik_llama.cpp and OpenVINO GenAI on one GGUF file, in turns."""
 
 import json
 import os
@@ -12,8 +12,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import click
+import gguf
 
-from plancha import PlanchaError, machine
+from plancha import PlanchaError, _native, topology
+from plancha.backends.cpu.memory import reserve
 from plancha.bench.load import run_load, summarise
 from plancha.bench.report import plot_results
 from plancha.bench.workloads import WORKLOADS, Workload
@@ -23,10 +25,15 @@ from plancha.toolkit.endpoint import Endpoint, Json
 Contestant = Callable[[list[Json]], Json]
 
 _NAMES = ["solo", "prefill", "chat16", "agent16", "deep"]
+_PEERS = ["llama.cpp", "ik_llama.cpp", "OpenVINO GenAI"]
+# The fastest that we found: repacked weights, merged matrices and long batches.
+_IK_FLAGS = "-rtr -muge -mqkv -ub 1024 --log-disable"
 _VOCABULARY = 30_000
 
 # This and the benchmarks that import it measure the CPU, even beside a GPU.
 os.environ["PLANCHA_NO_GPU"] = "1"
+# Greedy text after a random prompt loops, which would flatter speculation.
+os.environ["PLANCHA_NO_SPECULATION"] = "1"
 
 
 @contextmanager
@@ -52,7 +59,7 @@ def endpoint(*command: object) -> Iterator[Endpoint]:
             except PlanchaError:
                 if process.poll() is not None:
                     sys.exit(f"This would not start: {' '.join(map(str, command))}")
-                time.sleep(0.2)
+                time.sleep(0.02)
         yield found
 
 
@@ -84,13 +91,10 @@ def openvino(peers: Path, model: Path) -> Iterator[Contestant]:
 def race(
     contestants: dict[str, Contestant], workload: Workload, rounds: int
 ) -> dict[str, list[float]]:
-    if workload.prefix:  # llama-server caches by slot, so every slot must have seen the prefix
-        contestants["llama.cpp"](
-            [
-                body | {"max_tokens": 2}
-                for body in workload.bodies(workload.clients, "slots", _VOCABULARY)[1:]
-            ]
-        )
+    for name, run in contestants.items():
+        if workload.prefix and "llama" in name:  # it caches by slot, so each must see the prefix
+            _, *bodies = workload.bodies(workload.clients, "slots", _VOCABULARY)
+            run([body | {"max_tokens": 2} for body in bodies])
     scores: dict[str, list[float]] = {name: [] for name in contestants}
     for turn in range(rounds):
         warming, *bodies = workload.bodies(workload.clients, str(turn), _VOCABULARY)
@@ -100,49 +104,89 @@ def race(
     return scores
 
 
+def command_of(who: str, peers: Path, model: Path, workload: Workload) -> list[object]:
+    if who == "Plancha":
+        return [sys.executable, "-m", "plancha", "serve", model, "--schedule", "default"]
+    # A private context for each client is llama-server's fastest setting.
+    slots = "--parallel", workload.clients, "--ctx-size", workload.clients * (workload.length + 256)
+    common = "--model", model, "--threads", topology.default_threads(), *slots
+    if who == "llama.cpp":
+        return [peers / "build/bin/llama-server", *common]
+    # With several slots its flash attention fails an assertion, which drops every connection.
+    attention = "--flash-attn", "on" if workload.clients == 1 else "off"
+    return [peers / "ik-build/bin/llama-server", *common, *_IK_FLAGS.split(), *attention]
+
+
+def share_of_limit(model: Path, workload: Workload, rate: float) -> str:
+    """Of the bandwidth for one stream, and otherwise of the multiply-adds. Only weights count."""
+    reader, size, products = gguf.GGUFReader(model), 0.0, 0.0
+    facts = {key.split(".", 1)[-1]: field for key, field in reader.fields.items()}
+    is_tied = all(tensor.name != "output.weight" for tensor in reader.tensors)
+    # Throughput counts generated tokens, and each has had its share of a prompt read.
+    rows = 1 + workload.prompt / workload.output if workload.rate == "throughput" else 1
+    for tensor in reader.tensors:
+        used, times = 1.0, rows
+        if "_exps" in tensor.name:
+            used = facts["expert_used_count"].contents() / facts["expert_count"].contents()
+        elif tensor.name in ("token_embd.weight", "output.weight"):
+            used, times = is_tied or tensor.name == "output.weight", workload.rate != "prefill"
+        size += used * tensor.n_bytes
+        products += used * times * tensor.n_elements
+
+    memory = reserve(1 << 30, huge_pages=True)
+    memory.fill(1)
+    threads = topology.place_threads(topology.default_threads(), topology.read_cores())
+    bandwidth, arithmetic, _ = _native.Threads(threads).ceilings(
+        _native.instruction_sets()[0], memory
+    )
+    if workload.rate == "decode":
+        return f"{size * rate / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+    return f"{products * rate / arithmetic:.0%} of {arithmetic / 1e9:.0f} G multiply-adds/s"
+
+
+def time_launches(commands: dict[str, list[object]], rounds: int) -> None:
+    seconds: dict[str, list[float]] = {who: [] for who in commands}
+    for _ in range(rounds + 1):  # the first brings the file into the system's cache
+        for who, command in commands.items():
+            started = time.monotonic()
+            with endpoint(*command):
+                seconds[who].append(time.monotonic() - started)
+    for who, (_, *own) in seconds.items():
+        click.echo(f"launch   {who:15} {statistics.median(own):7.2f} s to the first token")
+
+
 @click.command(help=__doc__)
 @click.argument("peers", type=click.Path(exists=True, path_type=Path))
-@click.argument("gguf", default="360M-Q4_0")
-@click.option("--workload", "names", multiple=True, default=_NAMES, type=click.Choice(_NAMES))
+@click.argument("file", default="360M-Q4_0")
+@click.option(
+    "--workload", "names", multiple=True, default=_NAMES, type=click.Choice([*_NAMES, "launch"])
+)
+@click.option("--peer", "rivals", multiple=True, default=_PEERS, type=click.Choice(_PEERS))
 @click.option("--rounds", default=3, type=click.IntRange(1))
-@click.option("--openvino/--no-openvino", "with_openvino", default=True)
 @click.option("--plot", type=click.Path(path_type=Path), help="Draw the medians in this file.")
 def main(
-    peers: Path, gguf: str, names: list[str], rounds: int, with_openvino: bool, plot: Path | None
+    peers: Path, file: str, names: list[str], rivals: list[str], rounds: int, plot: Path | None
 ) -> None:
-    model, results = peers / "gguf" / f"{gguf}.gguf", []
+    model, results = peers / "gguf" / f"{file}.gguf", []
+    click.echo(f"{file}, on {_native.instruction_sets()[0]}")
     for name in names:
-        workload = WORKLOADS[name]
-        # A private context for each client is llama-server's fastest setting.
-        slots = (
-            "--parallel",
-            workload.clients,
-            "--ctx-size",
-            workload.clients * (workload.length + 256),
-        )
+        workload = WORKLOADS["solo" if name == "launch" else name]
+        servers = [who for who in ("Plancha", *rivals) if who != "OpenVINO GenAI"]
+        commands = {who: command_of(who, peers, model, workload) for who in servers}
+        if name == "launch":
+            time_launches(commands, rounds)
+            continue
         with ExitStack() as stack:
-            contestants = {
-                "Plancha": server(
-                    sys.executable, "-m", "plancha", "serve", model, "--schedule", "default"
-                ),
-                "llama.cpp": server(
-                    peers / "build/bin/llama-server",
-                    "--model",
-                    model,
-                    "--threads",
-                    machine.usable_threads(),
-                    *slots,
-                ),
-            } | ({"OpenVINO GenAI": openvino(peers, model)} if with_openvino else {})
-            scores = race(
-                {who: stack.enter_context(each) for who, each in contestants.items()},
-                workload,
-                rounds,
-            )
+            contestants = {who: stack.enter_context(server(*commands[who])) for who in servers}
+            if "OpenVINO GenAI" in rivals:
+                contestants["OpenVINO GenAI"] = stack.enter_context(openvino(peers, model))
+            scores = race(contestants, workload, rounds)
         for who, own in scores.items():
             ratio = statistics.median(a / b for a, b in zip(scores["Plancha"], own, strict=True))
             rate = statistics.median(own)
-            click.echo(f"{name:8} {who:15} {rate:7.1f} tokens/s; Plancha is {ratio:.2f}x")
+            note = share_of_limit(model, workload, rate) if who == "Plancha" else f"{ratio:.2f}x"
+            lead = "" if who == "Plancha" else "Plancha is "
+            click.echo(f"{name:8} {who:15} {rate:7.1f} tokens/s; {lead}{note}")
             results.append({"workload": name, "server": who, "score": "rate", "rate": rate})
     if plot:
         plot_results(results, plot)

@@ -126,7 +126,7 @@ def stream_speed(url: str, send: Callable[[], object]) -> float:
 @click.argument("arguments", nargs=-1, required=True)
 @click.option("--vocabulary", default=49152, help="The model's number of tokens.")
 def main(arguments: tuple[str, ...], vocabulary: int) -> None:
-    with launched(*arguments) as (url, process, _):
+    with launched(*arguments, "--no-speculation") as (url, process, _):
         threading.Thread(target=sys.stderr.writelines, args=[process.stderr], daemon=True).start()
         cases = {"the first grammar": {"max_tokens": 1, "guided_regex": "a"}} | bodies(vocabulary)
         sends = {

@@ -28,16 +28,18 @@ TASKS = {
     "chat": [[prompt] for prompt in _CHATS[:3]],
     "chat16": [_CHATS],
 }
+# How a reply starts. Left to itself, a small model describes the code and edits nothing.
+_OPENINGS = {"edit": "```python\n"}
 
 
 def decode(
-    generator: Generator, prompts: list[str], temperature: float
+    generator: Generator, prompts: list[str], opening: str, temperature: float
 ) -> tuple[float, list[list[int]]]:
     """The seconds from when every prompt has been read, and the tokens."""
     params = SamplingParams(temperature=temperature, seed=1, max_tokens=160)
     texts = (generator.template.render([{"role": "user", "content": each}]) for each in prompts)
     choices = [
-        generator.prepare(generator.encode(text, add_special_tokens=False), params)[0]
+        generator.prepare(generator.encode(text + opening, add_special_tokens=False), params)[0]
         for text in texts
     ]
     generator.engine.cache.pool.forget()
@@ -74,7 +76,7 @@ def main(
             for prompts in TASKS[name]:
                 answers = []
                 for engine.speculator in list(seconds)[:: 1 if turn % 2 else -1]:
-                    spent, tokens = decode(generator, prompts, temperature)
+                    spent, tokens = decode(generator, prompts, _OPENINGS.get(name, ""), temperature)
                     seconds[engine.speculator] += spent
                     answers.append(tokens)
                 if answers[0] != answers[1]:
