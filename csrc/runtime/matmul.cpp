@@ -11,10 +11,6 @@ namespace {
 // Unpacking a panel costs about as much as two or three tokens do.
 constexpr int kFewestUnpackedTokens = 96;
 
-Range share_of(int total, int index, int shares) {
-  return {int(int64_t(total) * index / shares), int(int64_t(total) * (index + 1) / shares)};
-}
-
 int panels_of(const Matmul& matmul) { return padded(matmul.products[0].out.width) / kPanel; }
 
 // Roughly in tokens times weights. Fetching a weight takes as long as a few tokens' products.

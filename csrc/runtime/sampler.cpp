@@ -60,8 +60,8 @@ auto Sampler::map_slices(const Body& body) const {
   std::array<decltype(body(Range{})), kSlices> results;
   const int panels = ceil_div(vocabulary_, kPanel), slices = std::min(kSlices, panels);
   const auto run = [&](int slice, int) {
-    const auto start = [&](int index) { return int(int64_t(panels) * index / slices) * kPanel; };
-    results[slice] = body(Range{start(slice), std::min(start(slice + 1), vocabulary_)});
+    const auto [begin, end] = share_of(panels, slice, slices);
+    results[slice] = body(Range{begin * kPanel, std::min(end * kPanel, vocabulary_)});
   };
   if (helpers_) helpers_->run(slices, run);
   for (int slice = 0; slice < slices && !helpers_; ++slice) run(slice, 0);

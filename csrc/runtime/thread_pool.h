@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/api.h"
 #include "runtime/affinity.h"
 
 namespace plancha {
@@ -21,6 +22,11 @@ class KernelFloatMode {
  private:
   uint64_t saved_ = 0;
 };
+
+// One of some nearly equal runs that `total` things are cut into.
+inline Range share_of(int total, int index, int shares) {
+  return {int(int64_t(total) * index / shares), int(int64_t(total) * (index + 1) / shares)};
+}
 
 // Where a thread runs. topology.py chooses these.
 struct Placement {

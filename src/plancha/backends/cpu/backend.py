@@ -81,6 +81,7 @@ class CpuBackend:
             self._calls.append(Call("sample", (graph.logits,)))
         self._max_tokens = max_tokens
         self._allowed_threads = threads
+        self._cores = topology.read_cores()
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
         self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
@@ -205,8 +206,7 @@ class CpuBackend:
         return pool
 
     def _placements(self, schedule: Schedule) -> list[topology.Placement]:
-        count = schedule.threads(self._allowed_threads)
-        return topology.place_threads(count, topology.read_cores())
+        return topology.place_threads(schedule.threads(self._allowed_threads), self._cores)
 
 
 def _padded(rows: Floats) -> Floats:
