@@ -127,14 +127,21 @@ void Attention::run_by_segment(const Layer& layer) {
     const int head = task / segments, segment = task % segments - tile.first_segment;
     summarise(layer, tile, head, segment, summaries(tile, head, segment), thread);
   });
-  pool_.run(layer.heads * tiles, [&](int task, int thread) {
+  // A task merges for one query head.
+  const int head_dim = layer.cache.head_dim;
+  pool_.run(layer.heads * layer.group * tiles, [&](int task, int thread) {
     const QueryTile& tile = tiles_[task % tiles];
-    const int head = task / tiles;
+    const int query_head = task / tiles, head = query_head / layer.group;
     float* merged = workspaces_[thread].summaries.data();
-    begin(layer, tile, head, merged);
-    for (int segment = 0; segment < tile.segments; ++segment)
-      merge(layer, tile, segment, merged, summaries(tile, head, segment));
-    write(layer, tile, head, merged);
+    for (int index = tile.members.begin; index < tile.members.end; ++index) {
+      const size_t at = (index - tile.members.begin) * layer.token_floats +
+                        query_head % layer.group * summary_size(head_dim);
+      layer.begin(order_[index], query_head, merged);
+      for (int segment = 0; segment < tile.segments; ++segment)
+        if (size_of(sight(member(index), segment, layer.rule.window).keys) > 0)
+          kernels_.merge(merged, summaries(tile, head, segment) + at, head_dim);
+      kernels_.normalise(merged, head_dim, layer.out[order_[index]] + query_head * head_dim);
+    }
   });
 }
 

@@ -5,9 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, SamplingParams
-from tests.support.backends import INSTRUCTION_SETS
+from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from tests.support.architectures import write_architecture
+from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
-from tests.support.logits import open_model
+from tests.support.logits import all_logits, open_model
 from tests.support.models import random_tokens
 
 # Prompts share a stem for a length near the edge of a page or of an attention segment.
@@ -78,3 +80,16 @@ def test_prompt_scores_are_the_bits_that_decoding_gave(tiny_model):
         prompt + answer.token_ids, SamplingParams(max_tokens=0, prompt_logprobs=3)
     )
     assert scored.prompt_logprobs[250:] == answer.logprobs
+
+
+@pytest.mark.parametrize("kv_format", ["auto", "int4"])
+def test_same_bits_when_threads_outnumber_a_steps_heads(tmp_path, kv_format):
+    folder = write_architecture(tmp_path, "gemma3_text", head_dim=64, num_hidden_layers=2)
+    model, layout = open_model(folder), KvLayout(KV_FORMATS[kv_format])
+    alone, shared = (
+        all_logits(
+            native(model, threads=threads, layout=layout), random_tokens(262), [256, 1, 2, 3]
+        )
+        for threads in (1, 24)
+    )
+    assert alone.tobytes() == shared.tobytes()
