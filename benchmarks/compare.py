@@ -9,10 +9,13 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import click
 import gguf
+import httpx
 
 from plancha import PlanchaError, _native, topology
 from plancha.backends.cpu.memory import reserve
@@ -63,13 +66,39 @@ def endpoint(*command: object) -> Iterator[Endpoint]:
         yield found
 
 
+def rates(found: Endpoint, bodies: list[Json]) -> Json:
+    summary = summarise([run_load(found, bodies, len(bodies), None, "", int)], None, None)
+    return sys.exit(summary["error"]) if summary["error"] else summary
+
+
 @contextmanager
 def server(*command: object) -> Iterator[Contestant]:
     with endpoint(*command) as found:
+        yield partial(rates, found)
+
+
+@contextmanager
+def llama_server(workload: Workload, *command: object) -> Iterator[Contestant]:
+    """It caches by slot, and cannot cut a recurrent state back.
+
+    So it is warmed to its best case, in which every slot ends just where the shared prefix does.
+    """
+    with TemporaryDirectory() as folder, endpoint(*command, "--slot-save-path", folder) as found:
+
+        def move(action: str, slot: int) -> None:
+            url = f"http://{found.url}/slots/{slot}?action={action}"
+            httpx.post(url, json={"filename": "prefix"}, timeout=None).raise_for_status()
 
         def run(bodies: list[Json]) -> Json:
-            summary = summarise([run_load(found, bodies, len(bodies), None, "", int)], None, None)
-            return sys.exit(summary["error"]) if summary["error"] else summary
+            if not (workload.prefix and len(bodies) == 1):
+                return rates(found, bodies)
+            if not os.listdir(folder):
+                prefix = bodies[0]["prompt"][: workload.prefix]
+                found.post("/completions", {"prompt": prefix, "max_tokens": 1, "id_slot": 0})
+                move("save", 0)
+            for slot in range(workload.clients):
+                move("restore", slot)
+            return {}
 
         yield run
 
@@ -92,7 +121,7 @@ def race(
     contestants: dict[str, Contestant], workload: Workload, rounds: int
 ) -> dict[str, list[float]]:
     for name, run in contestants.items():
-        if workload.prefix and "llama" in name:  # it caches by slot, so each must see the prefix
+        if workload.prefix and name == "ik_llama.cpp":  # each of its slots must see the prefix
             _, *bodies = workload.bodies(workload.clients, "slots", _VOCABULARY)
             run([body | {"max_tokens": 2} for body in bodies])
     scores: dict[str, list[float]] = {name: [] for name in contestants}
@@ -124,12 +153,21 @@ def share_of_limit(model: Path, workload: Workload, rate: float) -> str:
     is_tied = all(tensor.name != "output.weight" for tensor in reader.tensors)
     # Throughput counts generated tokens, and each has had its share of a prompt read.
     rows = 1 + workload.prompt / workload.output if workload.rate == "throughput" else 1
+    # Layers that share another's cache are not run for a prompt.
+    layers, shared = facts["block_count"].contents(), facts.get("attention.shared_kv_layers")
+    unprompted = tuple(
+        f"blk.{layers - 1 - at}." for at in range(shared.contents() if shared else 0)
+    )
     for tensor in reader.tensors:
         used, times = 1.0, rows
         if "_exps" in tensor.name:
             used = facts["expert_used_count"].contents() / facts["expert_count"].contents()
         elif tensor.name in ("token_embd.weight", "output.weight"):
             used, times = is_tied or tensor.name == "output.weight", workload.rate != "prefill"
+        elif tensor.name == "per_layer_token_embd.weight":
+            used = 0
+        elif tensor.name.startswith(unprompted):
+            times = workload.rate != "prefill"
         size += used * tensor.n_bytes
         products += used * times * tensor.n_elements
 
@@ -177,7 +215,8 @@ def main(
             time_launches(commands, rounds)
             continue
         with ExitStack() as stack:
-            contestants = {who: stack.enter_context(server(*commands[who])) for who in servers}
+            starts = dict.fromkeys(servers, server) | {"llama.cpp": partial(llama_server, workload)}
+            contestants = {who: stack.enter_context(starts[who](*commands[who])) for who in servers}
             if "OpenVINO GenAI" in rivals:
                 contestants["OpenVINO GenAI"] = stack.enter_context(openvino(peers, model))
             scores = race(contestants, workload, rounds)

@@ -1,36 +1,27 @@
-"""Write GGUF files in the shapes of large models, with random weights, for speed alone.
+"""Write GGUF files in the shapes of published models, with random weights, for speed alone.
 
-Each has a quarter of its model's layers, in the formats of Q4_K_M. SmolLM2's vocabulary is a third
-of the real one, so the output head keeps about its share. Run get_peers.sh first.
+Large models keep a quarter or a fifth of their layers. SmolLM2's vocabulary is a like part of the
+real one, so the output head keeps about its share. Run get_peers.sh first.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import gguf
 import numpy as np
+from layouts import SMOLLM_VOCABULARY, Layout, gemma4_e2b, lfm2_1b, qwen3, qwen35
 
 from plancha.weights.formats import FORMATS
 
-_HEAD_DIM = 128
 _SPREAD = 0.03  # the weights' standard deviation
 
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    heads: int
-    kv_heads: int
-    inner: int
-    experts: int = 0
-    chosen: int = 0
-
-
 SHAPES = {
-    "8B": Shape(9, 4096, 32, 8, 12288),  # Qwen3-8B
-    "A3B": Shape(12, 2048, 32, 4, 768, experts=128, chosen=8),  # Qwen3-30B-A3B
+    "8B": qwen3(9, 4096, 8, 12288),  # Qwen3-8B
+    "A3B": qwen3(12, 2048, 4, 768, experts=128),  # Qwen3-30B-A3B
+    "Qwen3.5-0.8B": qwen35(24, 1024, 3584, 248_320),
+    "Qwen3.5-A3B": qwen35(8, 2048, 512, SMOLLM_VOCABULARY, experts=256),
+    "Gemma4-E2B": gemma4_e2b(),
+    "LFM2.5-1.2B": lfm2_1b(),
 }
 
 
@@ -47,68 +38,34 @@ def random_weights(rng: np.random.Generator, kind: str, shape: tuple[int, ...]) 
     return blocks.view(np.uint8).reshape(*shape[:-1], -1)
 
 
-def tensors_of(shape: Shape, vocabulary: int) -> dict[str, tuple[str | float, tuple[int, ...]]]:
-    """Each has its format, or the value that fills it, and its shape."""
-    width, inner = shape.width, shape.inner
-    queries, keys = shape.heads * _HEAD_DIM, shape.kv_heads * _HEAD_DIM
-    stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
-    tensors = {
-        "token_embd": ("Q4_K", (vocabulary, width)),
-        "output_norm": (0.1, (width,)),
-        "output": ("Q6_K", (vocabulary, width)),
-    }
-    for layer in range(shape.layers):
-        sensitive = "Q6_K" if layer % 2 else "Q4_K"
-        own = {
-            # Small norms keep each token's own embedding on top, so routing varies with it.
-            "attn_norm": (0.002, (width,)),
-            "attn_q": ("Q4_K", (queries, width)),
-            "attn_k": ("Q4_K", (keys, width)),
-            "attn_v": (sensitive, (keys, width)),
-            "attn_q_norm": (1.0, (_HEAD_DIM,)),
-            "attn_k_norm": (1.0, (_HEAD_DIM,)),
-            "attn_output": ("Q4_K", (width, queries)),
-            "ffn_norm": (0.02, (width,)),
-            f"ffn_gate{suffix}": ("Q4_K", (*stack, inner, width)),
-            f"ffn_up{suffix}": ("Q4_K", (*stack, inner, width)),
-            f"ffn_down{suffix}": (sensitive, (*stack, width, inner)),
-        } | ({"ffn_gate_inp": ("F32", (shape.experts, width))} if shape.experts else {})
-        tensors |= {f"blk.{layer}.{name}": each for name, each in own.items()}
-    return tensors
-
-
-def write(path: Path, shape: Shape, tokenizer: dict[str, gguf.ReaderField]) -> None:
-    architecture = "qwen3moe" if shape.experts else "qwen3"
-    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
-    sizes = {
-        "block_count": shape.layers,
-        "context_length": 32768,
-        "embedding_length": shape.width,
-        "feed_forward_length": shape.inner,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": _HEAD_DIM,
-        "attention.value_length": _HEAD_DIM,
-        "expert_count": shape.experts,
-        "expert_used_count": shape.chosen,
-        "expert_feed_forward_length": shape.experts and shape.inner,
-    }
-    for key in filter(sizes.get, sizes):
-        writer.add_uint32(f"{architecture}.{key}", sizes[key])
-    writer.add_rope_freq_base(1e6)
-    writer.add_layer_norm_rms_eps(1e-6)
+def write(path: Path, layout: Layout, tokenizer: dict[str, gguf.ReaderField]) -> None:
+    writer, rng = gguf.GGUFWriter(path, layout.architecture), np.random.default_rng(0)
+    for key, value in (layout.keys | {"block_count": len(layout.layers)}).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
+        name = f"{layout.architecture}.{key}"
+        writer.add_key_value(name, value, kind or gguf.GGUFValueType.get_type(value))
+    extra = range(layout.ends["token_embd"][1][0] - SMOLLM_VOCABULARY)
+    padding = {"tokens": [f"extra{at}" for at in extra], "token_type": [1] * len(extra)}
     for key, field in tokenizer.items():
-        writer.add_key_value(key, field.contents(), *field.types)
+        more = padding.get(key.removeprefix("tokenizer.ggml."))
+        writer.add_key_value(
+            key, field.contents() + more if more else field.contents(), *field.types
+        )
 
-    vocabulary = len(tokenizer["tokenizer.ggml.tokens"].data)
-    for name, (kind, size) in tensors_of(shape, vocabulary).items():
+    tensors = layout.ends | {
+        f"blk.{at}.{name}": each
+        for at, layer in enumerate(layout.layers)
+        for name, each in layer.items()
+    }
+    for stem, (kind, size) in tensors.items():
+        name = stem if stem.endswith((".ssm_a", ".bias")) else f"{stem}.weight"
         if kind == "F32":
-            writer.add_tensor(f"{name}.weight", rng.standard_normal(size, np.float32))
+            writer.add_tensor(name, rng.standard_normal(size, np.float32))
         elif isinstance(kind, str):
             weights = random_weights(rng, kind, size)
-            writer.add_tensor(f"{name}.weight", weights, raw_dtype=gguf.GGMLQuantizationType[kind])
+            writer.add_tensor(name, weights, raw_dtype=gguf.GGMLQuantizationType[kind])
         else:
-            writer.add_tensor(f"{name}.weight", np.full(size, kind, np.float32))
+            writer.add_tensor(name, np.full(size, kind, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -16,12 +16,18 @@ add_library(plancha_core STATIC
   runtime/dispatch.cpp
   runtime/experts.cpp
   runtime/fetcher.cpp
+  runtime/head_projections.cpp
   runtime/heavy_hitters.cpp
+  runtime/indexer.cpp
   runtime/interleave.cpp
   runtime/layer_cache.cpp
   runtime/matmul.cpp
   runtime/program.cpp
   runtime/program_attention.cpp
+  runtime/program_embeddings.cpp
+  runtime/program_recurrent.cpp
+  runtime/recurrent.cpp
+  runtime/routing.cpp
   runtime/sampler.cpp
   runtime/scale_search.cpp
   runtime/sweep.cpp

@@ -31,7 +31,7 @@ using Floats = Array<const float, 1>;
 // The format's name, the numbers of rows and columns, and the panels.
 using Weights = std::tuple<std::string_view, int, int, Array<const uint8_t, 2>>;
 using LinearArguments = std::pair<Weights, std::optional<Floats>>;
-using ActivationArguments = std::tuple<float, float, float, float>;
+using ActivationArguments = std::tuple<float, float, float, float, bool>;
 using ProjectionArguments =
     std::tuple<LinearArguments, Finish, ActivationArguments, std::optional<Buffer>, Buffer>;
 // The format's name, the head's size, the layer group, the offset in a page, the mean keys and
@@ -40,11 +40,21 @@ using CacheArguments = std::tuple<std::string_view, int, int, uint32_t, Floats, 
 // Queries, keys and values; their cache; and the scale, the window and the sinks.
 using CallArguments =
     std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>>;
+// The fields of a Routing.
+using RoutingArguments =
+    std::tuple<int, bool, bool, float, int, int, std::optional<Floats>, std::optional<Floats>>;
+using Tiles = nb::ndarray<const int32_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using NgramHeads = nb::ndarray<const int32_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using RecurrenceHeads = nb::ndarray<const float, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
 using Pages = Array<uint8_t, 2>;
 
 Activation activation(const ActivationArguments& arguments) {
-  const auto [slope, cubic, limit, shift] = arguments;
-  return {slope, cubic, limit, shift};
+  return std::apply([](auto... fields) { return Activation{fields...}; }, arguments);
+}
+
+int positive(int size) {
+  require(size > 0 && size <= kMaxSize, "sizes must be from 1 to 2^30");
+  return size;
 }
 
 template <class Value>
@@ -114,13 +124,27 @@ Retention read_retention(nb::handle retention) {
           .margin = field<float>(retention, "margin")};
 }
 
+StateChunk read_state(nb::handle state, Range rows, int start) {
+  StateChunk chunk{rows, field<int>(state, "drafts"), start == 0,
+                   field<std::vector<int>>(state, "pages")};
+  for (auto& [end, pages] :
+       field<std::vector<std::pair<int, std::vector<int>>>>(state, "checkpoints")) {
+    require(end > start && start >= 0, "a checkpoint is out of place");
+    chunk.checkpoints.push_back({end - start, std::move(pages)});
+  }
+  return chunk;
+}
+
 Batch read_batch(nb::handle source) {
   Batch batch;
   for (nb::handle chunk : source.attr("chunks")) {
     const int sequence = int(batch.retentions.size());
-    int64_t position = field<int>(chunk, "start");
+    const int start = field<int>(chunk, "start"), first_row = int(batch.tokens.size());
+    int64_t position = start;
     for (int id : field<std::vector<int>>(chunk, "tokens"))
       batch.tokens.push_back({id, int(position++), sequence});
+    if (const nb::object state = chunk.attr("state"); !state.is_none())
+      batch.states.push_back(read_state(state, {first_row, int(batch.tokens.size())}, start));
     auto tables = field<std::vector<std::vector<int>>>(chunk, "page_tables");
     if (sequence == 0) batch.groups = int(tables.size());
     require(batch.groups > 0 && int(tables.size()) == batch.groups,
@@ -156,6 +180,29 @@ class BoundProgram : public Program {
     return rows;
   }
 
+  Rows optional_rows(const std::optional<Buffer>& buffer) {
+    return buffer ? rows(*buffer) : Rows{};
+  }
+
+  // Each of the array's rows is one struct.
+  template <class Struct, class Table>
+  std::span<const Struct> structs(const Table& table) {
+    return {reinterpret_cast<const Struct*>(keep(table)), table.shape(0)};
+  }
+
+  Routing routing(const RoutingArguments& arguments, size_t experts) {
+    const auto& [chosen, normalise, is_sigmoid, epsilon, groups, chosen_groups, bias, scales] =
+        arguments;
+    return {chosen,
+            normalise,
+            is_sigmoid,
+            epsilon,
+            groups,
+            chosen_groups,
+            optional_floats(bias, experts),
+            optional_floats(scales, experts)};
+  }
+
   template <class Value>
   std::span<Value> span(const Array<Value, 1>& array) {
     return {keep(array), array.size()};
@@ -189,7 +236,7 @@ class BoundProgram : public Program {
 
   Projection projection(const ProjectionArguments& arguments) {
     const auto& [layer, finish, shape, operand, out] = arguments;
-    return {linear(layer), finish, activation(shape), operand ? rows(*operand) : Rows{}, rows(out)};
+    return {linear(layer), finish, activation(shape), optional_rows(operand), rows(out)};
   }
 
   void map_rows(std::string_view name, const std::vector<Buffer>& inputs, const Buffer& out,
@@ -233,11 +280,6 @@ class BoundProgram : public Program {
             .prefetch_bytes = field<uint16_t>(schedule, "prefetch_bytes"),
             .streams = std::min(kMaxStreams, positive(field<int>(schedule, "streams"))),
             .unpack_tokens = positive(field<int>(schedule, "unpack_tokens"))};
-  }
-
-  static int positive(int size) {
-    require(size > 0 && size <= kMaxSize, "sizes must be from 1 to 2^30");
-    return size;
   }
 
   template <class... Traits>
@@ -316,10 +358,11 @@ NB_MODULE(_native, module) {
 
   module.attr("PANEL") = kPanel;
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("TILE_CHANNELS") = kTileChannels;
   module.attr("CENTROIDS") = kCentroids;
   module.attr("LEDGER_BYTES") = sizeof(HeavyHitters::Ledger);
   module.def("slab_bytes", [](std::string_view format, int head_dim) {
-    require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 256 dimensions");
+    require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 576 dimensions");
     return find_kv_format(find_kernels("portable"), format).token_bytes(head_dim) * kPageTokens;
   });
   module.def("instruction_sets", [] {
@@ -333,6 +376,10 @@ NB_MODULE(_native, module) {
     for (size_t i = 0; i < scales.size(); ++i) scales(i) = search_q4_scale(&groups(i, 0));
   });
 
+  module.def("set_grids", [](Array<const uint32_t, 1> words) {
+    require(words.size() == kGridWords, "the grids have the wrong size");
+    std::copy_n(words.data(), kGridWords, grid_words);
+  });
   module.def("interleave", interleave_blocks);
   module.def("place_memory", [](Array<uint8_t, 1> memory, std::vector<int> nodes) {
     place_memory(std::as_writable_bytes(std::span(memory.data(), memory.size())), nodes);
@@ -364,6 +411,15 @@ NB_MODULE(_native, module) {
            [](Self self, Weights table, Buffer out) {
              self.embed_positions(self.matrix(table), self.rows(out));
            })
+      .def("token_numbers", [](Self self, Buffer out) { self.token_numbers(self.rows(out)); })
+      .def("embed_ngrams",
+           [](Self self, Buffer history, Weights table, int columns,
+              Array<const uint64_t, 1> multipliers, NgramHeads heads, int separator, Buffer out) {
+             const NgramHash hashing{self.span(multipliers), self.structs<NgramHash::Head>(heads),
+                                     separator};
+             self.embed_ngrams(self.rows(history), self.matrix(table), positive(columns), hashing,
+                               self.rows(out));
+           })
       .def("map_rows", &BoundProgram::map_rows, nb::arg("name"), nb::arg("inputs"), nb::arg("out"),
            nb::arg("weights") = std::vector<Floats>(), nb::arg("number") = 0.f, nb::arg("size") = 0)
       .def("gather",
@@ -372,14 +428,11 @@ NB_MODULE(_native, module) {
            })
       .def("mix_experts",
            [](Self self, Buffer x, Buffer scores, Layers gates, Layers ups, Layers downs,
-              ActivationArguments shape, int chosen, bool normalise, Buffer add_to, Buffer out) {
-             const Experts experts{self.linears(gates),
-                                   self.linears(ups),
-                                   self.linears(downs),
-                                   activation(shape),
-                                   chosen,
-                                   normalise};
-             self.mix_experts(self.rows(x), self.rows(scores), experts, self.rows(add_to),
+              ActivationArguments shape, RoutingArguments routing, std::optional<Buffer> add_to,
+              Buffer out) {
+             const Experts experts{self.linears(gates), self.linears(ups), self.linears(downs),
+                                   activation(shape), self.routing(routing, ups.size())};
+             self.mix_experts(self.rows(x), self.rows(scores), experts, self.optional_rows(add_to),
                               self.rows(out));
            })
       .def("project",
@@ -389,11 +442,46 @@ NB_MODULE(_native, module) {
              self.project(self.rows(x), projections);
            })
       .def("rope_angles",
-           [](Self self, Floats frequencies, float magnitude, Buffer out) {
-             self.rope_angles(self.span(frequencies), magnitude, self.rows(out));
+           [](Self self, Floats frequencies, float magnitude, float growth, int period, int lag,
+              Buffer out) {
+             self.rope_angles({self.span(frequencies), magnitude, growth, period, lag},
+                              self.rows(out));
+           })
+      .def("project_heads",
+           [](Self self, Buffer x, std::vector<Weights> matrices, int columns, Buffer out) {
+             HeadProjections layer{{}, positive(columns)};
+             for (const Weights& each : matrices) layer.matrices.push_back(self.matrix(each));
+             self.project_heads(self.rows(x), layer, self.rows(out));
+           })
+      .def("convolve",
+           [](Self self, Buffer x, Floats weights, bool has_silu, Tiles tiles, Buffer out) {
+             self.convolve(self.rows(x), self.span(weights), has_silu,
+                           self.structs<TilePlace>(tiles), self.rows(out));
+           })
+      .def("recur",
+           [](Self self, Buffer x, Buffer steps, std::optional<Buffer> strengths, int key_heads,
+              int key_dim, bool keys_alternate, RecurrenceHeads heads, Tiles tiles, Buffer out) {
+             const Recurrence rule{positive(key_heads), positive(key_dim), keys_alternate,
+                                   self.structs<Recurrence::Head>(heads)};
+             self.recur(self.rows(x), self.rows(steps), self.optional_rows(strengths), rule,
+                        self.structs<TilePlace>(tiles), self.rows(out));
+           })
+      .def("attend_again",
+           [](Self self, Buffer queries, CacheArguments cache, int kv_heads, float scale,
+              int window, Buffer out) {
+             self.attend_again(self.rows(queries), self.cache_spec(cache), positive(kv_heads),
+                               {scale, window, nullptr}, self.rows(out));
            })
       .def("attend", [](Self self, CallArguments call,
                         Buffer out) { self.attend(self.attention(call, out)); })
+      .def("choose_keys",
+           [](Self self, Buffer queries, Buffer keys, int group_tokens, int chosen_groups,
+              int layer_group, size_t offset) {
+             self.choose_keys({self.rows(queries), self.rows(keys), group_tokens, chosen_groups,
+                               layer_group, offset});
+           })
+      .def("attend_chosen", [](Self self, CallArguments call,
+                               Buffer out) { self.attend_chosen(self.attention(call, out)); })
       .def("attend_heavy_hitters",
            [](Self self, CallArguments call, Buffer out) {
              self.attend_heavy_hitters(self.attention(call, out));
@@ -412,6 +500,12 @@ NB_MODULE(_native, module) {
       .def("sample", [](Self self, Buffer logits) { self.sample(self.rows(logits)); })
       .def("exchange", [](Self self, std::function<void(int)> call) { self.exchange(call); })
       .def("set_vocabulary", [](Self self, int size) { self.set_vocabulary(size); })
+      .def("accept_drafts",
+           [](Self self, nb::handle source) {
+             const Batch batch = read_batch(source);
+             const nb::gil_scoped_release release;
+             self.accept_drafts(batch);
+           })
       .def("run", run)
       .def("profile", profile);
 }

@@ -15,7 +15,8 @@ constexpr int kPageTokens = kPanel;
 // Attention starts afresh at every multiple of this position. Changing it changes the bits.
 constexpr int kSegmentPages = 8;
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
-constexpr int kMaxHeadDim = 256;
+// That of latent attention: a latent of 512, and 64 dimensions that RoPE turns.
+constexpr int kMaxHeadDim = 576;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int padded(int width) { return ceil_div(width, kPanel) * kPanel; }
@@ -44,6 +45,7 @@ enum class Finish {
 // x * sigmoid(slope * x + cubic * x^3), with x capped at the limit: SiLU, GELU and their kin.
 struct Activation {
   float slope, cubic, limit, shift;
+  bool squares = false;  // whether the result is multiplied by x once more
 };
 
 struct FloatSpan {
@@ -120,6 +122,11 @@ struct Panels {
   int distance, end;
 };
 
+// The grids of GGUF's IQ2 and IQ3 types, as weights/grid_formats.py lays them out. They are written
+// once, before any matrix needs them.
+constexpr int kGridWords = 256 + 256 + 256 + 2048;
+[[gnu::visibility("hidden")]] inline uint32_t grid_words[kGridWords];
+
 struct WeightFormat {
   const char* name;
   int block_columns;
@@ -144,6 +151,7 @@ struct Query {
   float* summary;
   Range gap = {};            // except for these
   float* weights = nullptr;  // if not null, receives exp(score - top) for each page that it sees
+  const uint32_t* unchosen = nullptr;  // if not null, a bit for each further key to leave out
 };
 
 // A slab is one KV head's share of a page.
@@ -170,6 +178,36 @@ struct KvFormat {
   void (*attend)(const Segment&, const Query* queries, int count);
 };
 
+// Some tokens' way through one tile of a recurrent layer's state. `from` may be `to`.
+struct Scan {
+  const float* from;
+  float* to;
+  Rows x, out;  // there may be no `out`
+  int tokens;
+  const float* upcoming;  // the tile that will probably be next, to prefetch
+};
+
+// A causal convolution of each channel. A tile is the last inputs of this many channels.
+constexpr int kTileChannels = 256;
+constexpr int kMaxTaps = 16;
+
+struct Convolution {
+  const float* weights;  // [tap][padded channel], the oldest input's first, and then the biases
+  int taps;
+  bool has_silu;
+};
+
+// The gated delta rule or, without `corrects`, Mamba-2. A tile is kPanel columns of one head's
+// state. These are the places of its inputs in a row.
+struct RecurrenceTile {
+  int query, key, value;
+  int gates;  // the decay, and then the strength of the update
+  int out;
+  int key_dim, columns;
+  bool corrects;  // whether what the state already holds for the key is taken from the value
+  float skip;     // the share of the value that goes straight to the output
+};
+
 struct Kernels {
   const char* name;
   const WeightFormat* formats;
@@ -183,6 +221,12 @@ struct Kernels {
   // out = x @ basis, which is [inputs][outputs].
   void (*rebase)(const float* x, const float* basis, int inputs, int outputs, float* out);
   float (*squared_distance)(const float* x, const float* y, int count);
+
+  // The sum over heads of max(0, query @ key).
+  float (*index_score)(const float* queries, int heads, const float* key, int dims);
+
+  void (*convolve)(const Convolution&, int tile, const Scan&);
+  void (*recur)(const RecurrenceTile&, const Scan&);
 
   // Folds the next segment's summary into that of all before it.
   void (*merge)(float* summary, const float* next, int head_dim);

@@ -16,6 +16,8 @@ namespace plancha::PLANCHA_ISA {
   const int first = pages.begin * kPageTokens, last = pages.end * kPageTokens;
   for (int key = first; key < query.keys.begin; ++key) scores[key] = -kInfinity;
   for (int key = query.gap.begin; key < query.gap.end; ++key) scores[key] = -kInfinity;
+  for (int key = first; query.unchosen && key < query.keys.end; ++key)
+    scores[key] = query.unchosen[key / 32] >> key % 32 & 1 ? -kInfinity : scores[key];
   for (int key = query.keys.end / kLanes * kLanes; key < last; key += kLanes)
     store(scores + key, keep_first(load<F32>(scores + key), query.keys.end - key, -kInfinity));
   F32 tops = splat(-kInfinity);
@@ -117,6 +119,17 @@ constexpr KvFormat describe_kv(const char* name) {
   };
   return {name,        HasCentroids, Layout::token_bytes, Layout::encode,
           Layout::put, Layout::take, attend<Keys, Values>};
+}
+
+inline float index_score(const float* queries, int heads, const float* key, int dims) {
+  float total = 0;
+  for (const float* query = queries; query < queries + heads * dims; query += dims) {
+    const float product = sum_of(dims, [&](int i) {
+      return load_first(query + i, dims - i) * load_first(key + i, dims - i);
+    });
+    total += product > 0 ? product : 0;
+  }
+  return total;
 }
 
 inline void merge(float* summary, const float* next, int head_dim) {

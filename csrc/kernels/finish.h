@@ -10,7 +10,8 @@ namespace plancha::PLANCHA_ISA {
 PLANCHA_INLINE F32 activate(F32 x, const Activation& activation) {
   x = min(splat(activation.limit), x);
   const F32 exponent = x * fma(x * x, splat(-activation.cubic), splat(-activation.slope));
-  return x / (1.f + exp(min(splat(88.f), exponent)));
+  const F32 y = x / (1.f + exp(min(splat(88.f), exponent)));
+  return activation.squares ? y * x : y;
 }
 
 // One token's sums for a panel.

@@ -12,7 +12,7 @@ namespace plancha::PLANCHA_ISA {
 constexpr int kGroup = 32;
 
 struct FloatFormat {
-  static constexpr bool kQuantised = false;
+  static constexpr bool kQuantised = false, kIsGrid = false;
   static constexpr int kGroups = 1;
 };
 
@@ -56,18 +56,18 @@ struct Fp8 : FloatFormat {
   }
 };
 
-// A weight is scale * (code - kZero), plus a minimum if the format has one. A scale covers a span
+// A weight is scale * (code - kZero), plus a minimum if the format has one. Both cover a span
 // of columns, and a step is four. Codes are unsigned and at most kMaxCode, or else signed bytes.
 constexpr int kSigned = 0;
 
 template <int MaxCode, int Zero, int Span = kGroup, int Groups = 1>
 struct QuantisedFormat {
-  static constexpr bool kQuantised = true;
+  static constexpr bool kQuantised = true, kIsGrid = false;
   static constexpr int kMaxCode = MaxCode, kZero = Zero, kSpan = Span, kGroups = Groups;
 };
 
 template <class Format>
-concept HasMinimum = requires(typename Format::Block block) { Format::minimum(block, 0, 0); };
+concept HasMinimum = requires(typename Format::Block block) { Format::minimum(block, 0, 0, 0); };
 
 // One group of a panel with nothing left to work out, a byte for each code. Formats that agree on
 // these four facts unpack to the same type, so they share the code that multiplies it.
@@ -75,7 +75,7 @@ template <int MaxCode, int Zero, int Span, bool Minimum>
 struct Unpacked : QuantisedFormat<MaxCode, Zero, Span> {
   struct alignas(64) Block {
     uint32_t codes[kGroup / 4][kPanel];
-    float scales[kGroup / Span + Minimum][kPanel];  // and then the minimums
+    float scales[kGroup / Span * (1 + Minimum)][kPanel];  // and then the minimums
   };
   PLANCHA_INLINE static U32 codes(const Block& block, int, int step, int row) {
     return load<U32>(block.codes[step] + size_t(row));
@@ -83,10 +83,10 @@ struct Unpacked : QuantisedFormat<MaxCode, Zero, Span> {
   PLANCHA_INLINE static F32 scale(const Block& block, int, int span, int row) {
     return load<F32>(block.scales[span] + size_t(row));
   }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int, int row)
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int span, int row)
     requires Minimum
   {
-    return load<F32>(block.scales[kGroup / Span] + size_t(row));
+    return load<F32>(block.scales[kGroup / Span + span] + size_t(row));
   }
 };
 
@@ -101,10 +101,12 @@ PLANCHA_INLINE void unpack(const typename Format::Block& block, int group,
     for (int step = 0; step < kGroup / 4; ++step)
       store(&out.codes[step][row], Format::codes(block, group, step, row));
     PLANCHA_UNROLL
-    for (int span = 0; span < kGroup / Format::kSpan; ++span)
+    for (int span = 0; span < kGroup / Format::kSpan; ++span) {
       store(&out.scales[span][row], Format::scale(block, group, span, row));
-    if constexpr (HasMinimum<Format>)
-      store(&out.scales[kGroup / Format::kSpan][row], Format::minimum(block, group, row));
+      if constexpr (HasMinimum<Format>)
+        store(&out.scales[kGroup / Format::kSpan + span][row],
+              Format::minimum(block, group, span, row));
+    }
   }
 }
 
@@ -134,7 +136,8 @@ void read_row(const Matrix& matrix, int row, float* out) {
       if constexpr (requires { &Format::zero; })
         out[column] = scale * float(code - Format::zero(block, first)[lane]);
       else if constexpr (HasMinimum<Format>)
-        out[column] = scale * float(code) + Format::minimum(block, group, first)[lane];
+        out[column] = scale * float(code - Format::kZero) +
+                      Format::minimum(block, group, within / Format::kSpan, first)[lane];
       else
         out[column] = scale * float(code - Format::kZero);
     } else {

@@ -93,18 +93,26 @@ struct Optional<true, Value> {
   Value value;
 };
 
+// The sum of the activations that each minimum covers, as they were rounded.
+template <class Coding>
+using Totals = Optional<HasMinimum<Coding>, float[kGroup / Coding::kSpan]>;
+
 template <class Format, int Vectors, int Tokens>
 PLANCHA_INLINE void add_minimums(F32 (&sums)[Tokens][Vectors], const auto* inputs,
                                  const typename Format::Block& block, int group, int row) {
   if constexpr (HasMinimum<Format>) {
-    F32 minimums[Vectors];
     PLANCHA_UNROLL
-    for (int v = 0; v < Vectors; ++v) minimums[v] = Format::minimum(block, group, row + v * kLanes);
-    PLANCHA_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
-      const F32 total = splat(inputs[t].total.value);
+    for (int span = 0; span < kGroup / Format::kSpan; ++span) {
+      F32 minimums[Vectors];
       PLANCHA_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[t][v] = fma(minimums[v], total, sums[t][v]);
+      for (int v = 0; v < Vectors; ++v)
+        minimums[v] = Format::minimum(block, group, span, row + v * kLanes);
+      PLANCHA_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const F32 total = splat(inputs[t].totals.value[span]);
+        PLANCHA_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[t][v] = fma(minimums[v], total, sums[t][v]);
+      }
     }
   }
 }

@@ -84,12 +84,16 @@ template <class Plain, int Tokens>
       }
       if constexpr (HasMinimum<Plain>) {
         PLANCHA_UNROLL
-        for (int i = 0; i < kPairs * 2 * kVectors; ++i) {
-          const int pair = i % kPairs, at = i / kPairs;
-          const F32 totals =
-              halves(splat(own[2 * pair].total.value), splat(own[partner(pair)].total.value), 0);
-          const float* minimums = block.scales[kGroup / Plain::kSpan] + first * kLanes + 2 * at;
-          sums[pair][at] = fma(twice(minimums), totals, sums[pair][at]);
+        for (int span = 0; span < kGroup / Plain::kSpan; ++span) {
+          PLANCHA_UNROLL
+          for (int i = 0; i < kPairs * 2 * kVectors; ++i) {
+            const int pair = i % kPairs, at = i / kPairs;
+            const F32 totals = halves(splat(own[2 * pair].totals.value[span]),
+                                      splat(own[partner(pair)].totals.value[span]), 0);
+            const float* minimums =
+                block.scales[kGroup / Plain::kSpan + span] + first * kLanes + 2 * at;
+            sums[pair][at] = fma(twice(minimums), totals, sums[pair][at]);
+          }
         }
       }
     }

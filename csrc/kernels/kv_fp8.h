@@ -27,7 +27,7 @@ inline void encode_e4m3(const Head& head, std::byte* token) {
 // sums[row][v] += in[row][at] * entries[v]
 template <int Count, int Vectors>
 PLANCHA_INLINE void add_products(F32 (&sums)[Count][Vectors], const F32 (&entries)[Vectors],
-                                 const ScratchRow* in, int at) {
+                                 const auto* in, int at) {
   PLANCHA_UNROLL
   for (int row = 0; row < Count; ++row) {
     const F32 factor = splat(in[row][at]);
@@ -37,6 +37,7 @@ PLANCHA_INLINE void add_products(F32 (&sums)[Count][Vectors], const F32 (&entrie
 }
 
 struct Fp8Keys {
+  using QueryRow = float[kMaxHeadDim + 16];
   static constexpr int kTileRows = kFloatTileTokens;
 
   static int token_bytes(int dims) { return 4 + padded(dims); }
@@ -50,7 +51,7 @@ struct Fp8Keys {
   template <int Count>
   [[gnu::noinline]] static void score(const Tile& tile) {
     const int dims = tile.segment.head_dim;
-    alignas(64) ScratchRow queries[Count];
+    alignas(64) QueryRow queries[Count];
     for (int row = 0; row < Count; ++row)
       for (int dim = 0; dim < dims; ++dim)
         queries[row][dim] = tile.queries[row].vector[dim] * tile.segment.scale;
@@ -62,7 +63,7 @@ struct Fp8Keys {
  private:
   template <int Count>
   PLANCHA_INLINE static void score_page(const std::byte* part, const std::byte* upcoming, int dims,
-                                        const ScratchRow* queries, ScratchRow* scores, int to) {
+                                        const QueryRow* queries, ScratchRow* scores, int to) {
     constexpr int kVectors = tile_vectors(kFloatTileSums, Count);
     prefetch_lines(upcoming, kHeaderBytes);
     for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {

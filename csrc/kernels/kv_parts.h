@@ -16,7 +16,7 @@ constexpr int kLineBytes = 64;
 constexpr int kHeaderBytes = 4 * kPageTokens;
 
 // The extra line keeps a tile's rows out of each other's cache sets.
-using ScratchRow = float[larger(kSegmentTokens, kMaxHeadDim) + 16];
+using ScratchRow = float[kSegmentTokens + 16];
 
 // A few queries, and the pages of a segment that any of them sees.
 struct Tile {

@@ -35,6 +35,8 @@ PLANCHA_INLINE F32 exp(F32 x) {
   return x < -87.f ? F32{} : F32(U32(series) + (U32(rounded) << 23));
 }
 
+PLANCHA_INLINE F32 sigmoid(F32 x) { return 1.f / (1.f + exp(min(splat(88.f), -x))); }
+
 PLANCHA_INLINE I32 lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<I32>(kNumbers);
@@ -51,6 +53,28 @@ PLANCHA_INLINE F32 load_first(const float* x, int count) {
   F32 values = {};
   for (int lane = 0; lane < count; ++lane) values[lane] = x[lane];
   return values;
+}
+
+PLANCHA_INLINE void store_first(float* to, F32 x, int count) {
+  if (count >= kLanes) return store(to, x);
+  for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+}
+
+template <size_t Run, size_t... Lane>
+PLANCHA_INLINE U32 blend(U32 a, U32 b, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane & Run ? kLanes + Lane : Lane)...);
+}
+
+// A word of the table for each lane. A gather instruction takes longer, on some CPUs many times.
+template <int Lanes = kLanes>
+PLANCHA_INLINE U32 gather(const uint32_t* table, const auto* indices) {
+  if constexpr (Lanes == 1) {
+    return splat_word(table + indices[0]);
+  } else {
+    const U32 low = gather<Lanes / 2>(table, indices);
+    const U32 high = gather<Lanes / 2>(table, indices + Lanes / 2);
+    return blend<Lanes / 2>(low, high, std::make_index_sequence<kLanes>());
+  }
 }
 
 template <int Lanes>

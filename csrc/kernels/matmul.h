@@ -76,7 +76,7 @@ template <class Format, class Input, int TileSums, int Tokens>
   constexpr int kLocality = Format::kQuantised ? 3 : 2, kLines = Tokens <= 2 ? 3 : 1;
   // For a token or two, finding a group's bits in its block would be a fifth of the work. With
   // more tokens, the unrolled code outgrows the CPU's cache of decoded instructions.
-  constexpr unsigned kUnrolled = Tokens <= 2 && Format::kGroups == 8 ? 8 : 1;
+  constexpr unsigned kUnrolled = Tokens <= 2 && Format::kGroups == 8 && !Format::kIsGrid ? 8 : 1;
   Lookahead ahead = lookahead;
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     F32 sums[Tokens][kVectors];

@@ -21,7 +21,7 @@ struct PairGroup : IntegerGroup {
   float unit;
   // What each span's halves start from: the zero point's share. They may wrap on the way.
   [[no_unique_address]] Optional<Coding::kZero != 0, uint32_t[kSpans]> starts;
-  [[no_unique_address]] Optional<HasMinimum<Coding>, float> total;  // in units, as rounded
+  [[no_unique_address]] Totals<Coding> totals;  // in units
 
   // Writes a row's groups `stride` apart. Lanes 2i and 2i + 1 work out the halves of group i.
   static void assign_row(const float* row, int columns, PairGroup* out, int stride) {
@@ -42,7 +42,7 @@ struct PairGroup : IntegerGroup {
       const F32 factors = factors_for(peaks, unit), inverses = 1 / (factors * unit);
       const U32 whole_factors = U32(__builtin_convertvector(factors, I32));
 
-      F32 totals = {};
+      F32 own_totals[kGroup / Coding::kSpan] = {};
       PLANCHA_UNROLL
       for (int span = 0; span < kSpans; ++span) {
         const F32 sums = fold_halves(
@@ -54,20 +54,22 @@ struct PairGroup : IntegerGroup {
                                           out[group * stride].codes + span * kSpan);
             },
             [](F32 a, F32 b) { return a + b; });
-        totals += sums;
+        own_totals[span * kSpan / Coding::kSpan] += sums;
         if constexpr (Coding::kZero != 0) {
           const U32 starts = -Coding::kZero * U32(__builtin_convertvector(sums, I32));
           for (int index = 0; index < kLanes / 2; ++index)
             out[group_at(index) * stride].starts.value[span] = join_halves(starts, 2 * index);
         }
       }
-      totals *= factors;
+      for (F32& each : own_totals) each *= factors;
       for (int index = 0; index < kLanes / 2; ++index) {
         PairGroup& group = out[group_at(index) * stride];
         store(group.factors, join_halves(whole_factors, 2 * index));
         group.unit = unit;
         if constexpr (HasMinimum<Coding>)
-          group.total.value = totals[2 * index] + totals[2 * index + 1];
+          for (int span = 0; span < kGroup / Coding::kSpan; ++span)
+            group.totals.value[span] =
+                own_totals[span][2 * index] + own_totals[span][2 * index + 1];
       }
     }
   }
@@ -136,7 +138,8 @@ template <class Coding>
 struct Int16Group : IntegerGroup {
   int16_t codes[kGroup / 4][2][2];  // [step][even or odd column][which of the two]
   float scale;
-  Optional<true, float> total;  // as rounded
+  Optional<true, float[1]> totals;
+  static_assert(Coding::kSpan == kGroup || !HasMinimum<Coding>);
 
   PLANCHA_INLINE void assign(const float* x) {
     F32 peaks = splat(1e-25f), sum = {};
@@ -153,34 +156,38 @@ struct Int16Group : IntegerGroup {
         codes[(i + lane) / 4][lane % 2][lane / 2 % 2] = int16_t(whole[lane]);
       sum += rounded;
     }
-    total.value = sum_of_lanes(sum) * unit;
-    scale = total.value == total.value ? unit : total.value;  // passes on a NaN
+    const float total = totals.value[0] = sum_of_lanes(sum) * unit;
+    scale = total == total ? unit : total;  // passes on a NaN
   }
 
   template <class Format, int Vectors, int Tokens>
   PLANCHA_INLINE static void accumulate(F32 (&sums)[Tokens][Vectors], const Int16Group* inputs,
                                         const typename Format::Block& block, int group, int row) {
-    I32 dots[Tokens][Vectors] = {};
     PLANCHA_UNROLL
-    for (int half_step = 0; half_step < kGroup / 2; ++half_step) {
-      const int step = half_step / 2, odd = half_step % 2;
-      I16 weights[Vectors];
+    for (int span = 0; span < kGroup / Format::kSpan; ++span) {
+      I32 dots[Tokens][Vectors] = {};
       PLANCHA_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        weights[v] = I16(Format::codes(block, group, step, row + v * kLanes) << (odd ? 0 : 8)) >> 8;
-      PLANCHA_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        const U32 input = splat_word(inputs[t].codes[step][odd]);
+      for (int half_step = 0; half_step < Format::kSpan / 2; ++half_step) {
+        const int step = span * Format::kSpan / 4 + half_step / 2, odd = half_step % 2;
+        I16 weights[Vectors];
         PLANCHA_UNROLL
-        for (int v = 0; v < Vectors; ++v) dots[t][v] += widen(weights[v], input);
+        for (int v = 0; v < Vectors; ++v)
+          weights[v] =
+              I16(Format::codes(block, group, step, row + v * kLanes) << (odd ? 0 : 8)) >> 8;
+        PLANCHA_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          const U32 input = splat_word(inputs[t].codes[step][odd]);
+          PLANCHA_UNROLL
+          for (int v = 0; v < Vectors; ++v) dots[t][v] += widen(weights[v], input);
+        }
       }
-    }
-    PLANCHA_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const F32 scales = Format::scale(block, group, 0, row + v * kLanes);
       PLANCHA_UNROLL
-      for (int t = 0; t < Tokens; ++t)
-        sums[t][v] = fma(to_float(dots[t][v]) * inputs[t].scale, scales, sums[t][v]);
+      for (int v = 0; v < Vectors; ++v) {
+        const F32 scales = Format::scale(block, group, span, row + v * kLanes);
+        PLANCHA_UNROLL
+        for (int t = 0; t < Tokens; ++t)
+          sums[t][v] = fma(to_float(dots[t][v]) * inputs[t].scale, scales, sums[t][v]);
+      }
     }
     add_minimums<Format>(sums, inputs, block, group, row);
   }

@@ -19,7 +19,7 @@ struct QuadGroup : IntegerGroup {
   float scales[2];
   // What each span's sum starts from: the zero point's share.
   [[no_unique_address]] Optional<kZero != 0, int32_t[2]> starts;
-  [[no_unique_address]] Optional<HasMinimum<Coding>, float> total;  // as rounded
+  [[no_unique_address]] Totals<Coding> totals;
 
   PLANCHA_INLINE void assign(const float* x) {
     float sums[2];
@@ -36,7 +36,10 @@ struct QuadGroup : IntegerGroup {
       scales[span] = is_number ? unit : sums[span];
       if constexpr (kZero != 0) starts.value[span] = is_number ? -kZero * int(sums[span]) : 0;
     }
-    if constexpr (HasMinimum<Coding>) total.value = sums[0] * scales[0] + sums[1] * scales[1];
+    if constexpr (HasMinimum<Coding> && Coding::kSpan == kGroup)
+      totals.value[0] = sums[0] * scales[0] + sums[1] * scales[1];
+    else if constexpr (HasMinimum<Coding>)
+      totals.value[0] = sums[0] * scales[0], totals.value[1] = sums[1] * scales[1];
   }
 
   template <class Format, int Vectors, int Tokens>
@@ -94,7 +97,7 @@ struct HalvesGroup : IntegerGroup {
   uint32_t starts;
   int16_t factors[2];  // the second span's, then the first's
   float unit;
-  [[no_unique_address]] Optional<HasMinimum<Coding>, float> total;  // in units, as rounded
+  [[no_unique_address]] Totals<Coding> totals;  // in units
 
   // Writes a row's groups `stride` apart. The scales of kLanes spans are worked out together.
   static void assign_row(const float* row, int columns, HalvesGroup* out, int stride) {
@@ -120,13 +123,13 @@ struct HalvesGroup : IntegerGroup {
 
       const U32 starts = 32768 - Coding::kZero * U32(__builtin_convertvector(sums, I32));
       const I32 whole_factors = __builtin_convertvector(factors, I32);
-      const F32 totals = sums * factors;
+      const F32 scaled = sums * factors;
       for (int lane = 0; lane < smaller(kLanes, spans - first); lane += 2) {
         HalvesGroup& group = out[(first + lane) / 2 * stride];
         group.starts = join_halves(starts, lane);
         store(group.factors, whole_factors[lane + 1] | whole_factors[lane] << 16);
         group.unit = unit;
-        if constexpr (HasMinimum<Coding>) group.total.value = totals[lane] + totals[lane + 1];
+        if constexpr (HasMinimum<Coding>) group.totals.value[0] = scaled[lane] + scaled[lane + 1];
       }
     }
   }

@@ -64,7 +64,7 @@ struct Q4_1 : HalfScaled<15, 0> {
   PLANCHA_INLINE static U32 codes(const Block& block, int, int step, int row) {
     return nibbles(block.codes, step, row);
   }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int, int row) {
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int, int row) {
     return load_f16(&block.minimum[row]);
   }
 };
@@ -90,8 +90,50 @@ struct Q5_1 : HalfScaled<31, 0> {
   PLANCHA_INLINE static U32 codes(const Block& block, int, int step, int row) {
     return nibbles(block.codes, step, row) | fifth_bits(&block.fifth[row], step);
   }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int, int row) {
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int, int row) {
     return load_f16(&block.minimum[row]);
+  }
+};
+
+PLANCHA_INLINE U32 two_bits(const auto& block, int group, int step, int row) {
+  return load<U32>(&block.codes[group >> 2][step][row]) >> (group & 3) * 2 & 0x03030303;
+}
+
+// Each span has a byte: a factor for the scale in its low half, and for the minimum in its high.
+struct Q2_K : QuantisedFormat<3, 0, 16, 8> {
+  struct Block {
+    uint8_t factors[8][2][kPanel];
+    uint32_t codes[2][8][kPanel];
+    uint16_t scale[kPanel], depth[kPanel];
+  };
+  PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
+    return two_bits(block, group, step, row);
+  }
+  PLANCHA_INLINE static F32 scale(const Block& block, int group, int span, int row) {
+    return load_f16(&block.scale[row]) * to_float(load_i8(&block.factors[group][span][row]) & 15);
+  }
+  PLANCHA_INLINE static F32 minimum(const Block& block, int group, int span, int row) {
+    const I32 factors = load_i8(&block.factors[group][span][row]) >> 4 & 15;
+    return -load_f16(&block.depth[row]) * to_float(factors);
+  }
+};
+
+struct Q3_K : QuantisedFormat<7, 4, 16, 8> {
+  struct Block {
+    uint32_t high[8][kPanel], codes[2][8][kPanel];
+    uint8_t low_factors[8][kPanel], high_factors[4][kPanel];
+    uint16_t scale[kPanel];
+  };
+  PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
+    const U32 high = load<U32>(&block.high[step][row]);
+    const U32 third = (group < 2 ? high << (2 - group) : high >> (group - 2)) & 0x04040404;
+    return two_bits(block, group, step, row) | third;
+  }
+  PLANCHA_INLINE static F32 scale(const Block& block, int group, int span, int row) {
+    const unsigned at = 2 * group + span;
+    const I32 low = load_i8(&block.low_factors[at % 8][row]) >> at / 8 * 4 & 15;
+    const I32 high = load_i8(&block.high_factors[at % 4][row]) >> at / 4 * 2 & 3;
+    return load_f16(&block.scale[row]) * to_float((low | high << 4) - 32);
   }
 };
 
@@ -122,7 +164,7 @@ struct Q4_K : SixBitScaled<15> {
   PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
     return low_bits(block, group, step, row);
   }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int group, int row) {
+  PLANCHA_INLINE static F32 minimum(const Block& block, int group, int, int row) {
     return -(load_f16(&block.depth[row]) * factor(block, 1, group, row));
   }
 };
@@ -135,7 +177,7 @@ struct Q5_K : SixBitScaled<31> {
   PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
     return low_bits(block, group, step, row) | fifth_bits(&block.high[step][row], group);
   }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int group, int row) {
+  PLANCHA_INLINE static F32 minimum(const Block& block, int group, int, int row) {
     return -(load_f16(&block.depth[row]) * factor(block, 1, group, row));
   }
 };
@@ -223,8 +265,38 @@ struct Affine : QuantisedFormat<Bits == 4 ? 15 : kSigned, 0, kGroup, Groups> {
     return load<F32>(&block.scale[row]);
   }
   PLANCHA_INLINE static I32 zero(const Block& block, int row) { return load_i8(&block.zero[row]); }
-  PLANCHA_INLINE static F32 minimum(const Block& block, int, int row) {
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int, int row) {
     return load<F32>(&block.scale[row]) * to_float(-zero(block, row));
+  }
+};
+
+// MLX's integers: a scale, and a minimum that need be no multiple of it. A group has a word for
+// each bit. They make up planes of 8, 4, 2 or 1 bits, the lowest first, in which a byte holds
+// successive steps.
+template <int Bits, int Groups>
+struct Offset
+    : QuantisedFormat<Bits == 8 ? kSigned : (1 << Bits) - 1, Bits == 6 ? 32 : 0, kGroup, Groups> {
+  struct Block {
+    float scale[kPanel], minimum[kPanel];
+    uint32_t codes[Groups][Bits][kPanel];
+  };
+  PLANCHA_INLINE static U32 codes(const Block& block, int group, int step, int row) {
+    U32 codes = {};
+    PLANCHA_UNROLL
+    for (int plane = 3; plane >= 0; --plane) {
+      const int width = 1 << plane, done = Bits & -2 * width, shift = step * width % 8;
+      if (!(Bits & width)) continue;
+      const U32 words = load<U32>(&block.codes[group][done + step * width / 8][row]);
+      codes |= (shift < done ? words << (done - shift) : words >> (shift - done)) &
+               0x01010101u * ((1 << width) - 1) << done;
+    }
+    return codes;
+  }
+  PLANCHA_INLINE static F32 scale(const Block& block, int, int, int row) {
+    return load<F32>(&block.scale[row]);
+  }
+  PLANCHA_INLINE static F32 minimum(const Block& block, int, int, int row) {
+    return load<F32>(&block.minimum[row]);
   }
 };
 

@@ -8,9 +8,8 @@
 
 namespace plancha::PLANCHA_ISA {
 
-inline void norm(const float* x, FloatSpan weight, const float* bias, float epsilon, int width,
+inline void norm(const float* x, const float* weight, const float* bias, float epsilon, int count,
                  float* out) {
-  const int count = weight.size;
   const auto mean_of = [&](auto term) {
     // A head may end before its last vector does, and the row with it.
     const auto padded_term = [&](int i) {
@@ -18,14 +17,12 @@ inline void norm(const float* x, FloatSpan weight, const float* bias, float epsi
     };
     return sum_of(count, padded_term) / float(count);
   };
-  for (const float* end = x + width; x < end; x += count, out += count) {
-    const float mean = bias ? mean_of([](F32 value) { return value; }) : 0;
-    const float variance = mean_of([mean](F32 value) { return (value - mean) * (value - mean); });
-    const float inverse = 1.f / __builtin_sqrtf(variance + epsilon);
-    for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight.data[i];
-    if (bias)
-      for (int i = 0; i < count; ++i) out[i] += bias[i];
-  }
+  const float mean = bias ? mean_of([](F32 value) { return value; }) : 0;
+  const float variance = mean_of([mean](F32 value) { return (value - mean) * (value - mean); });
+  const float inverse = 1.f / __builtin_sqrtf(variance + epsilon);
+  for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight[i];
+  if (bias)
+    for (int i = 0; i < count; ++i) out[i] += bias[i];
 }
 
 inline void rotate(const float* __restrict x, const float* __restrict turn, int pairs, int width,
@@ -37,6 +34,20 @@ inline void rotate(const float* __restrict x, const float* __restrict turn, int 
       out[head + pairs + i] = second * turn[i] + first * turn[pairs + i];
     }
     for (int i = 2 * pairs; i < head_dim; ++i) out[head + i] = x[head + i];
+  }
+}
+
+inline void multiply_runs(const float* x, const float* gates, int runs, int length, bool is_sigmoid,
+                          float* out) {
+  const auto factors = [=](F32 gate) { return is_sigmoid ? sigmoid(gate) : gate; };
+  if (length == 1) {
+    for (int i = 0; i < runs; i += kLanes)
+      store(out + i, load<F32>(x + i) * factors(load<F32>(gates + i)));
+    return;
+  }
+  for (int run = 0; run < runs; ++run, x += length, out += length) {
+    const float factor = factors(splat(gates[run]))[0];
+    for (int i = 0; i < length; ++i) out[i] = x[i] * factor;
   }
 }
 
@@ -101,16 +112,68 @@ constexpr RowOp kRowOps[] = {
        float* out = call.out[row];
        for (int i = 0; i < call.out.width; ++i) out[i] = x[i] + y[i];
      }},
-    // An RMS norm of each run as long as the weight or, with a bias, a layer norm.
-    // The number is epsilon.
+    // Each run of the first input, times one column of the second or, with a size, its sigmoid.
+    {"multiply",
+     [](const RowCall& call) {
+       return has_runs(call, call.inputs[1].width) && call.out.data != call.inputs[1].data;
+     },
+     [](const RowCall& call, int row) {
+       const auto& [x, gate] = call.inputs;
+       multiply_runs(x[row], gate[row], gate.width, x.width / gate.width, call.size, call.out[row]);
+     }},
+    {"scale", [](const RowCall& call) { return has_runs(call, 1); },
+     [](const RowCall& call, int row) {
+       const float *x = call.inputs[0][row], factor = call.number;
+       float* out = call.out[row];
+       for (int i = 0; i < call.out.width; ++i) out[i] = x[i] * factor;
+     }},
+    // number * tanh(x / number)
+    {"cap", [](const RowCall& call) { return has_runs(call, 1); },
+     [](const RowCall& call, int row) {
+       const float *x = call.inputs[0][row], limit = call.number;
+       float* out = call.out[row];
+       for (int i = 0; i < padded(call.out.width); i += kLanes)
+         store(out + i, (sigmoid(load<F32>(x + i) * (2 / limit)) - 0.5f) * (2 * limit));
+     }},
+    // sign(x) * sqrt(max(|x|, number))
+    {"signed_root", [](const RowCall& call) { return has_runs(call, 1); },
+     [](const RowCall& call, int row) {
+       for (int i = 0; i < call.out.width; ++i) {
+         const float x = call.inputs[0][row][i], size = __builtin_fabsf(x);
+         call.out[row][i] =
+             ((x > 0) - (x < 0)) * __builtin_sqrtf(size < call.number ? call.number : size);
+       }
+     }},
+    // Each of as many heads as the size has its columns of the first input, and then of the second.
+    {"join",
+     [](const RowCall& call) {
+       const auto& [x, y] = call.inputs;
+       return call.size > 0 && y.data && x.width % call.size == 0 && y.width % call.size == 0 &&
+              call.out.width - x.width == y.width;
+     },
+     [](const RowCall& call, int row) {
+       float* out = call.out[row];
+       for (int head = 0; head < call.size; ++head)
+         for (const Rows& input : call.inputs) {
+           const int count = input.width / call.size;
+           std::memcpy(out, input[row] + head * count, count * sizeof(float));
+           out += count;
+         }
+     }},
+    // An RMS norm of each run of the given size or, with a bias, a layer norm. The weight repeats
+    // if it is shorter than the row. The number is epsilon.
     {"norm",
      [](const RowCall& call) {
        const auto& [weight, bias] = call.weights;
-       return has_runs(call, weight.size) && (!bias.data || bias.size == weight.size);
+       return has_runs(call, weight.size) && call.size > 0 && weight.size % call.size == 0 &&
+              (!bias.data || bias.size == weight.size);
      },
      [](const RowCall& call, int row) {
        const auto& [weight, bias] = call.weights;
-       norm(call.inputs[0][row], weight, bias.data, call.number, call.out.width, call.out[row]);
+       for (int at = 0; at < call.out.width; at += call.size)
+         norm(call.inputs[0][row] + at, weight.data + at % weight.size,
+              bias.data ? bias.data + at % weight.size : nullptr, call.number, call.size,
+              call.out[row] + at);
      }},
     // RoPE on heads of the given size. The second input holds cosines, then sines.
     {"rotate",

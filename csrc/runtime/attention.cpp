@@ -1,6 +1,7 @@
 #include "runtime/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <set>
@@ -72,11 +73,11 @@ void Attention::run(const AttentionLayer& given) {
 Work Attention::work(const AttentionLayer& layer) const {
   std::set<int> pages;
   double keys = 0;
-  for (const Token& token : batch_->tokens)
-    for (int segment = 0; segment <= token.position / kSegmentTokens; ++segment) {
-      const Query query = sight(token, segment, layer.rule.window);
+  for (int index = 0; index < int(order_.size()); ++index)
+    for (int segment = 0; segment <= member(index).position / kSegmentTokens; ++segment) {
+      const Query query = sight(layer, index, segment);
       if (size_of(query.keys) <= 0) continue;
-      const int* table = pages_of(layer, token).data() + segment * kSegmentPages;
+      const int* table = pages_of(layer, member(index)).data() + segment * kSegmentPages;
       pages.insert(table + query.keys.begin / kPageTokens,
                    table + ceil_div(query.keys.end, kPageTokens));
       keys += size_of(query.keys) - size_of(query.gap);
@@ -86,10 +87,18 @@ Work Attention::work(const AttentionLayer& layer) const {
           2 * keys * layer.queries.width};
 }
 
-// The keys of a segment that a token sees, which may be none, and the gap within them.
-Query Attention::sight(const Token& token, int segment, int window) const {
+// The keys of a segment that a member sees, which may be none, and the gap within them.
+Query Attention::sight(const AttentionLayer& layer, int index, int segment) const {
+  const Token& token = member(index);
+  const int window = layer.rule.window;
   const int first = segment * kSegmentTokens, end = token.position + 1 - first;
   const Range keys = {end > window ? end - window : 0, std::min(end, kSegmentTokens)};
+  if (layer.unchosen && end > 0) {
+    const uint32_t* words = (*layer.unchosen)[order_[index]].data() + segment * kSegmentPages;
+    int left_out = 0;
+    for (int page = 0; page < kSegmentPages; ++page) left_out += std::popcount(words[page]);
+    return {nullptr, left_out < keys.end ? keys : Range{}, nullptr, {}, nullptr, words};
+  }
   const Retention& retention = batch_->retention(token.sequence);
   const Range gap = {std::max(retention.prompt - first, keys.begin),
                      std::min(end - std::max(1, retention.recent), keys.end)};
@@ -138,7 +147,7 @@ void Attention::run_by_segment(const Layer& layer) {
                         query_head % layer.group * summary_size(head_dim);
       layer.begin(order_[index], query_head, merged);
       for (int segment = 0; segment < tile.segments; ++segment)
-        if (size_of(sight(member(index), segment, layer.rule.window).keys) > 0)
+        if (size_of(sight(layer, index, segment).keys) > 0)
           kernels_.merge(merged, summaries(tile, head, segment) + at, head_dim);
       kernels_.normalise(merged, head_dim, layer.out[order_[index]] + query_head * head_dim);
     }
@@ -188,7 +197,7 @@ void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, i
     queries.clear();
     for (; end < tile.members.end && share_pages(layer, member(begin), member(end), segment);
          ++end) {
-      Query query = sight(member(end), segment, layer.rule.window);
+      Query query = sight(layer, end, segment);
       float* summary = summaries + (end - tile.members.begin) * layer.token_floats;
       for (int i = 0; i < layer.group && size_of(query.keys) > 0; ++i) {
         query.vector = layer.query(order_[end], head * layer.group + i);
@@ -210,8 +219,7 @@ void Attention::merge(const Layer& layer, const QueryTile& tile, int segment, fl
   const int head_dim = layer.cache.head_dim;
   for (int row = 0; row < size_of(tile.members) * layer.group; ++row) {
     const int at = row * summary_size(head_dim);
-    const Token& token = member(tile.members.begin + row / layer.group);
-    if (size_of(sight(token, segment, layer.rule.window).keys) > 0)
+    if (size_of(sight(layer, tile.members.begin + row / layer.group, segment).keys) > 0)
       kernels_.merge(into + at, next + at, head_dim);
   }
 }

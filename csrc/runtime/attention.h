@@ -58,7 +58,7 @@ class Attention {
   Cursor cursor_after(const Layer& layer, const QueryTile& tile, Cursor last) const;
   void find_slabs(const Layer& layer, Cursor cursor,
                   const std::byte* (&slabs)[kSegmentPages]) const;
-  Query sight(const Token& token, int segment, int window) const;
+  Query sight(const AttentionLayer& layer, int index, int segment) const;
   bool share_pages(const Layer& layer, const Token& a, const Token& b, int segment) const;
   const std::vector<int>& pages_of(const AttentionLayer& layer, const Token& token) const {
     return batch_->page_table(token.sequence, layer.cache.layer_group);

@@ -60,6 +60,20 @@ struct Retention {
   float margin = 0;
 };
 
+struct Checkpoint {
+  int tokens;  // of its chunk, after which the state is saved
+  std::vector<int> pages;
+};
+
+// One sequence's rows, and where its recurrent state is.
+struct StateChunk {
+  Range rows;
+  int drafts = 0;
+  bool is_first = false;  // so that the state starts as zeros
+  std::vector<int> pages = {};
+  std::vector<Checkpoint> checkpoints = {};
+};
+
 struct Batch {
   std::vector<Token> tokens;
   std::vector<std::vector<int>> page_tables;  // [sequence][layer group]; -1 is a freed page
@@ -68,6 +82,7 @@ struct Batch {
   std::vector<const Adapter*> adapters = {};  // each sequence's, or null; empty if none has one
   std::vector<Retention> retentions = {};     // each sequence's; empty if all keep everything
   int groups = 1;
+  std::vector<StateChunk> states = {};  // each sequence's, if the model has recurrent layers
 
   const std::vector<int>& page_table(int sequence, int group) const {
     return page_tables[size_t(sequence) * groups + group];

@@ -9,11 +9,16 @@
 namespace plancha {
 
 void ExpertRunner::admit(const Experts& experts, int width, int max_tokens) {
-  const size_t count = experts.gates.size();
-  require(experts.chosen > 0 && size_t(experts.chosen) <= count && experts.ups.size() == count &&
-              experts.downs.size() == count,
+  const size_t count = experts.ups.size();
+  require(experts.routing.chosen > 0 && size_t(experts.routing.chosen) <= count &&
+              experts.downs.size() == count &&
+              (experts.gates.empty() || experts.gates.size() == count),
           "there are too few experts");
-  const int inner = experts.gates[0].weights.rows, slots = max_tokens * experts.chosen;
+  const int groups = experts.routing.groups;
+  require(groups == 1 || (groups > 1 && count % groups == 0 && count / groups >= 2),
+          "the experts do not fall into groups");
+  keys_.reserve(pool_.size() * 2 * count);
+  const int inner = experts.ups[0].weights.rows, slots = max_tokens * experts.routing.chosen;
   const auto check = [&](const std::vector<Linear>& layers, int rows, int columns) {
     const WeightFormat* format = layers[0].weights.format;
     for (const auto& [weights, bias] : layers)
@@ -22,7 +27,7 @@ void ExpertRunner::admit(const Experts& experts, int width, int max_tokens) {
               "the experts differ in shape or format");
     packed_.reserve(PackedInput::size(*format, padded(columns), slots));
   };
-  check(experts.gates, inner, width);
+  if (!experts.gates.empty()) check(experts.gates, inner, width);
   check(experts.ups, inner, width);
   check(experts.downs, width, inner);
   hidden_.reserve(size_t(slots) * padded(inner));
@@ -31,11 +36,13 @@ void ExpertRunner::admit(const Experts& experts, int width, int max_tokens) {
 
 void ExpertRunner::run(const Experts& experts, int tokens, Rows x, Rows scores, Rows add_to,
                        Rows out) {
-  route(experts, tokens, scores);
-  const Rows hidden{hidden_.data(), experts.gates[0].weights.rows};
+  sort_tokens(experts.routing, tokens, scores);
+  const Rows hidden{hidden_.data(), experts.ups[0].weights.rows};
   const Rows results{results_.data(), x.width};
   const Pass gate{experts.gates, Finish::kStore}, up{experts.ups, Finish::kGate};
-  if (experts.gates[0].weights.format == experts.ups[0].weights.format) {
+  if (experts.gates.empty()) {
+    multiply(experts, {{experts.ups, Finish::kActivate}}, x, false, hidden);
+  } else if (experts.gates[0].weights.format == experts.ups[0].weights.format) {
     multiply(experts, {gate, up}, x, false, hidden);
   } else {
     multiply(experts, {gate}, x, false, hidden);
@@ -45,8 +52,12 @@ void ExpertRunner::run(const Experts& experts, int tokens, Rows x, Rows scores, 
 
   pool_.run(tokens, [&](int token, int) {
     float* sum = out[token];
-    std::copy_n(add_to[token], x.width, sum);
-    for (const Pick& pick : std::span(picks_).subspan(token * experts.chosen, experts.chosen)) {
+    if (add_to.data)
+      std::copy_n(add_to[token], x.width, sum);
+    else
+      std::fill_n(sum, x.width, 0.f);
+    for (const Pick& pick :
+         std::span(picks_).subspan(token * experts.routing.chosen, experts.routing.chosen)) {
       const float* result = results[pick.slot];
       for (int i = 0; i < x.width; ++i) sum[i] += pick.share * result[i];
     }
@@ -55,34 +66,22 @@ void ExpertRunner::run(const Experts& experts, int tokens, Rows x, Rows scores, 
 
 Work ExpertRunner::work(const Experts& experts) const {
   Work total;
-  for (size_t expert = 0; expert < experts.gates.size(); ++expert) {
+  for (size_t expert = 0; expert < experts.ups.size(); ++expert) {
     const int tokens = starts_[expert + 1] - starts_[expert];
     for (const auto* layers : {&experts.gates, &experts.ups, &experts.downs}) {
+      if (!tokens || layers->empty()) continue;
       const PackedMatrix& weights = (*layers)[expert].weights;
-      if (tokens)
-        total += matmul_work(*weights.format, weights.rows, weights.matrix.columns, tokens);
+      total += matmul_work(*weights.format, weights.rows, weights.matrix.columns, tokens);
     }
   }
   return total;
 }
 
-void ExpertRunner::route(const Experts& experts, int tokens, Rows scores) {
-  picks_.resize(size_t(tokens) * experts.chosen);
-  pool_.run(tokens, [&](int token, int) {
-    const float* row = scores[token];
-    const auto picks = std::span(picks_).subspan(token * experts.chosen, experts.chosen);
-    // An insertion sort that keeps only the best. Ties go to the lower number.
-    for (int expert = 0; expert < scores.width; ++expert) {
-      int rank = std::min(expert, experts.chosen);
-      for (; rank > 0 && row[expert] > row[picks[rank - 1].expert]; --rank)
-        if (rank < experts.chosen) picks[rank] = picks[rank - 1];
-      if (rank < experts.chosen) picks[rank].expert = expert;
-    }
-    const auto weight = [&](int expert) { return std::exp(row[expert] - row[picks[0].expert]); };
-    float total = 0;
-    for (int i = 0; i < (experts.normalise ? experts.chosen : scores.width); ++i)
-      total += weight(experts.normalise ? picks[i].expert : i);
-    for (Pick& pick : picks) pick.share = weight(pick.expert) / total;
+void ExpertRunner::sort_tokens(const Routing& routing, int tokens, Rows scores) {
+  picks_.resize(size_t(tokens) * routing.chosen);
+  pool_.run(tokens, [&](int token, int thread) {
+    route(routing, {scores[token], size_t(scores.width)}, keys_.data() + thread * 2 * scores.width,
+          std::span(picks_).subspan(token * routing.chosen, routing.chosen));
   });
 
   starts_.assign(scores.width + 1, 0);
@@ -100,7 +99,7 @@ void ExpertRunner::multiply(const Experts& experts, std::initializer_list<Pass> 
                        packed_.data() + PackedInput::size(format, columns, start), schedule_);
   };
   // A token's picks have the same input, so it is rounded once and copied to the others.
-  const int alike = by_slot ? 1 : experts.chosen;
+  const int alike = by_slot ? 1 : experts.routing.chosen;
   pool_.run(int(picks_.size()) / alike, [&](int index, int) {
     const auto picks = std::span(picks_).subspan(index * alike, alike);
     const auto place = [&](const Pick& pick) { return pick.slot - starts_[pick.expert]; };
@@ -112,8 +111,8 @@ void ExpertRunner::multiply(const Experts& experts, std::initializer_list<Pass> 
 
   matmuls_.clear();
   products_.clear();
-  products_.reserve(experts.gates.size() * passes.size());  // so that the spans stay valid
-  for (int expert = 0; expert < int(experts.gates.size()); ++expert) {
+  products_.reserve(experts.ups.size() * passes.size());  // so that the spans stay valid
+  for (int expert = 0; expert < int(experts.ups.size()); ++expert) {
     if (starts_[expert] == starts_[expert + 1]) continue;
     const Rows rows{out[starts_[expert]], out.width};
     for (const auto& [layers, finish] : passes) {

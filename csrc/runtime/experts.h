@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "runtime/matmul.h"
+#include "runtime/routing.h"
 #include "runtime/scratch.h"
 
 namespace plancha {
@@ -12,12 +13,11 @@ struct Linear {
   const float* bias;  // or null
 };
 
-// One layer's gated MLPs, of which each token uses a few.
+// One layer's MLPs, of which each token uses a few. There may be no gates.
 struct Experts {
   std::vector<Linear> gates, ups, downs;
   Activation activation;
-  int chosen;      // for each token
-  bool normalise;  // whether the shares of the chosen add up to one, or those of all the experts
+  Routing routing;
 };
 
 // Sorts a step's tokens by expert, so that each expert's weights are read once, in a matmul over
@@ -28,23 +28,18 @@ class ExpertRunner {
 
   // Checks a layer, and makes room for it.
   void admit(const Experts& experts, int width, int max_tokens);
-  // out = add_to + the chosen experts' outputs, weighted by the softmax of their scores.
+  // out = the chosen experts' outputs, each times its share, + add_to if there is one.
   void run(const Experts& experts, int tokens, Rows x, Rows scores, Rows add_to, Rows out);
   // That of the last run.
   Work work(const Experts& experts) const;
 
  private:
-  struct Pick {
-    int expert;
-    float share;
-    int slot;  // its row when all picks are sorted by expert
-  };
   struct Pass {
     const std::vector<Linear>& layers;
     Finish finish;
   };
 
-  void route(const Experts& experts, int tokens, Rows scores);
+  void sort_tokens(const Routing& routing, int tokens, Rows scores);
   void multiply(const Experts& experts, std::initializer_list<Pass> passes, Rows in, bool by_slot,
                 Rows out);
 
@@ -55,7 +50,7 @@ class ExpertRunner {
   std::vector<Product> products_;
   std::vector<Matmul> matmuls_;
   Scratch<std::byte> packed_;
-  Scratch<float> hidden_, results_;
+  Scratch<float> hidden_, results_, keys_;
 };
 
 }  // namespace plancha

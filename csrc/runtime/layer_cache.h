@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "kernels/api.h"
 
@@ -39,10 +40,15 @@ struct AttentionRule {
   const float* sinks;  // if not null, each query head's score for a key whose value is zero
 };
 
+// For each row, a word for each page, with a bit for each key.
+using KeyMasks = std::vector<std::vector<uint32_t>>;
+static_assert(kPageTokens == 32);
+
 struct AttentionLayer {
   LayerCache cache;
   AttentionRule rule;
   Rows queries, out;
+  const KeyMasks* unchosen = nullptr;  // if the attention is sparse
 
   // Query heads to a KV head.
   int group() const { return queries.width / cache.head_dim / cache.heads; }

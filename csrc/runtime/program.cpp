@@ -21,7 +21,10 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
       attention_(kernels, pool_),
       heavy_hitters_(kernels, pool_),
       fetcher_(kernels, pool_),
+      indexer_(kernels, pool, pool_),
       experts_(schedule_, pool_),
+      heads_(schedule_, pool_),
+      recurrent_(pool, pool_),
       adapters_(kernels, pool_) {}
 
 void Program::add_stage(Stage stage) {
@@ -34,23 +37,6 @@ void Program::add_stage(Stage stage) {
     stages_.push_back({"rows before " + stage.name.substr(0, stage.name.find(' ')), run});
   }
   stages_.push_back(std::move(stage));
-}
-
-void Program::embed(PackedMatrix table, float scale, Rows out) {
-  require(table.matrix.columns == padded(out.width), "the embedding has the wrong width");
-  vocabulary_ = table.rows;
-  unfused_.push_back([=](const Step& step, int row) {
-    table.format->read_row(table.matrix, step.batch.tokens[row].id, out[row]);
-    for (float& value : std::span(out[row], out.width)) value *= scale;
-  });
-}
-
-void Program::embed_positions(PackedMatrix table, Rows out) {
-  require(table.matrix.columns == padded(out.width), "the embedding has the wrong width");
-  positions_ = std::min(positions_, table.rows);
-  unfused_.push_back([=](const Step& step, int row) {
-    table.format->read_row(table.matrix, step.batch.tokens[row].position, out[row]);
-  });
 }
 
 void Program::map_rows(std::string_view name, const RowCall& call) {
@@ -134,8 +120,16 @@ void Program::multiply(Rows x, std::vector<Product> products, const std::vector<
   add_stage({name + " " + std::to_string(x.width) + " -> " + std::to_string(outputs), run, work});
 }
 
+void Program::project_heads(Rows x, HeadProjections layer, Rows out) {
+  heads_.admit(layer, x, out, max_tokens_);
+  add_stage({"matmul by head", [=, this](Step& step) { heads_.run(layer, step.rows, x, out); },
+             [=](const Step& step) {
+               return matmul_work(*layer.matrices[0].format, out.width, layer.columns, step.rows);
+             }});
+}
+
 void Program::mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Rows out) {
-  require(size_t(scores.width) == experts.gates.size() && add_to.width == x.width &&
+  require(size_t(scores.width) == experts.ups.size() && (!add_to.data || add_to.width == x.width) &&
               out.width == x.width,
           "the experts do not fit their input");
   experts_.admit(experts, x.width, max_tokens_);
@@ -144,13 +138,16 @@ void Program::mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Row
              [=, this](const Step&) { return experts_.work(experts); }});
 }
 
-void Program::rope_angles(std::span<const float> frequencies, float magnitude, Rows out) {
-  const size_t half = frequencies.size();
-  require(size_t(out.width) == 2 * half, "the rotation has the wrong width");
+void Program::rope_angles(const RopeAngles& rope, Rows out) {
+  const size_t half = rope.frequencies.size();
+  require(size_t(out.width) == 2 * half && rope.period > 0, "the rotation has the wrong width");
   unfused_.push_back([=](const Step& step, int row) {
+    const int position = step.batch.tokens[row].position;
+    const float magnitude =
+        rope.magnitude * (1 + rope.growth * std::log1p(float(position / rope.period)));
     for (size_t i = 0; i < half; ++i) {
       // Models are trained with the angle rounded to a float.
-      const double angle = float(step.batch.tokens[row].position) * frequencies[i];
+      const double angle = (float(position) - rope.lag) * rope.frequencies[i];
       out[row][i] = float(std::cos(angle)) * magnitude;
       out[row][half + i] = float(std::sin(angle)) * magnitude;
     }
@@ -160,8 +157,16 @@ void Program::rope_angles(std::span<const float> frequencies, float magnitude, R
 void Program::select(const std::vector<std::pair<Rows, Rows>>& from_and_to) {
   for (const auto& [x, out] : from_and_to)
     require(out.width == x.width && out.data != x.data, "the selection does not fit its input");
-  const auto run = [=](Step& step) {
+  is_selected_ = true;
+  const auto run = [=, this](Step& step) {
     step.rows = int(step.batch.logits_requests.size());
+    if (attends_when_selected_) {
+      selected_ = {
+          {}, step.batch.page_tables, {}, {}, {}, step.batch.retentions, step.batch.groups};
+      for (const LogitsRequest& wanted : step.batch.logits_requests)
+        selected_.tokens.push_back(step.batch.tokens[wanted.row]);
+      attention_.plan(selected_);
+    }
     for (const auto& [x, out] : from_and_to)
       for (int row = 0; row < step.rows; ++row)
         std::copy_n(x[step.batch.logits_requests[row].row], x.width, out[row]);
@@ -256,6 +261,7 @@ void Program::check(const Batch& batch) const {
 std::vector<Sample> Program::run(const Batch& batch, std::vector<Timing>* timings) {
   check(batch);
   const ThreadPool::Turn turn(pool_);
+  recurrent_.plan(batch);
   for (const auto& [from, to] : batch.page_copies)
     for (const auto& [data, pages, size] : {pages_, slow_pages_})
       if (size) std::memmove(data + to * size, data + from * size, size);

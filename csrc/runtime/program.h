@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -9,9 +10,12 @@
 #include "runtime/attention.h"
 #include "runtime/experts.h"
 #include "runtime/fetcher.h"
+#include "runtime/head_projections.h"
 #include "runtime/heavy_hitters.h"
+#include "runtime/indexer.h"
 #include "runtime/matmul.h"
 #include "runtime/profile.h"
+#include "runtime/recurrent.h"
 #include "runtime/sampler.h"
 
 namespace plancha {
@@ -43,6 +47,35 @@ struct Projection {
   Rows operand, out;
 };
 
+// graph/layers.py defines these.
+struct Recurrence {
+  struct Head {
+    float step_bias, rate, skip;
+  };
+
+  int key_heads, key_dim;
+  bool keys_alternate;
+  std::span<const Head> heads;
+};
+
+struct RopeAngles {
+  std::span<const float> frequencies;
+  float magnitude;
+  float growth = 0;
+  int period = 1;
+  int lag = 0;
+};
+
+struct NgramHash {
+  struct Head {
+    int length, size, offset;
+  };
+
+  std::span<const uint64_t> multipliers;
+  std::span<const Head> heads;
+  int separator;
+};
+
 // A model's forward pass, recorded once as a list of ops over fixed buffers and run once a step.
 // It borrows all the memory that it is given.
 //
@@ -59,18 +92,34 @@ class Program {
 
   void embed(PackedMatrix table, float scale, Rows out);
   void embed_positions(PackedMatrix table, Rows out);
+  void token_numbers(Rows out);
+  void embed_ngrams(Rows history, PackedMatrix table, int columns, const NgramHash& hashing,
+                    Rows out);
   // Runs one of the kernels' row-wise ops.
   void map_rows(std::string_view name, const RowCall& call);
   void gather(Rows x, std::span<const int32_t> order, Rows out);
   void project(Rows x, const std::vector<Projection>& projections);
+  void project_heads(Rows x, HeadProjections layer, Rows out);
   void mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Rows out);
   // The cosines and sines of each token's position times the frequencies.
-  void rope_angles(std::span<const float> frequencies, float magnitude, Rows out);
+  void rope_angles(const RopeAngles& rope, Rows out);
   // Each stores the keys and values, and attends under one family of retention policies.
-  void attend(const AttentionCall& call);
+  void attend(const AttentionCall& call, const KeyMasks* unchosen = nullptr);
   void attend_heavy_hitters(const AttentionCall& call);
   // The call's cache is in the slow tier. With no basis, there are no sketches.
   void attend_fetched(const AttentionCall& call, CacheSpec sketch, std::span<const float> basis);
+  // The two halves of sparse attention.
+  void choose_keys(const IndexLayer& layer);
+  void attend_chosen(const AttentionCall& call);
+  // Attends to what an earlier layer has stored.
+  void attend_again(Rows queries, const CacheSpec& cache, int kv_heads, AttentionRule rule,
+                    Rows out);
+  // The weights are as in Convolution.
+  void convolve(Rows x, std::span<const float> weights, bool has_silu,
+                std::span<const TilePlace> tiles, Rows out);
+  // With strengths it is the gated delta rule, and without them Mamba-2.
+  void recur(Rows x, Rows steps, Rows strengths, const Recurrence& rule,
+             std::span<const TilePlace> tiles, Rows out);
   // From here on there is one row for each logits request, not one for each token.
   void select(const std::vector<std::pair<Rows, Rows>>& from_and_to);
   void sample(Rows logits);
@@ -80,6 +129,7 @@ class Program {
   void set_vocabulary(int size);
 
   std::vector<Sample> run(const Batch& batch, std::vector<Timing>* timings = nullptr);
+  void accept_drafts(const Batch& batch);
 
  private:
   struct Step {
@@ -102,6 +152,7 @@ class Program {
   };
 
   void add_stage(Stage stage);
+  void add_recurrent(const char* name, RecurrentLayer layer);
   void multiply(Rows x, std::vector<Product> products, const std::vector<Chain>& chains);
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
@@ -111,8 +162,10 @@ class Program {
   const Kernels& kernels_;
   const int max_tokens_;
   const PagePool pages_, slow_pages_;
-  bool evicts_ = false;
+  bool evicts_ = false, has_index_ = false;
   bool reads_every_page_ = false;  // up to a token's own, so none of those may be freed
+  bool is_embedded_ = false, is_selected_ = false, attends_when_selected_ = false;
+  Batch selected_;  // the tokens whose rows are left, for that attention
   int layer_groups_ = 1;
   int vocabulary_ = 0;
   int positions_ = kMaxSize;
@@ -121,7 +174,11 @@ class Program {
   Attention attention_;
   HeavyHitters heavy_hitters_;
   Fetcher fetcher_;
+  Indexer indexer_;
   ExpertRunner experts_;
+  HeadProjector heads_;
+  RecurrentRunner recurrent_;
+  std::map<int, Scratch<float>> prepared_;  // the inputs of recurrences, by their width
   AdapterRunner adapters_;
   std::vector<Sampler> samplers_;
   Scratch<std::byte> packed_, encoded_;

@@ -5,7 +5,7 @@ namespace plancha {
 
 LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int heads, size_t trailer) {
   const auto& [format, head_dim, offset, mean_keys, centroids, layer_group] = spec;
-  require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 256 dimensions");
+  require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 576 dimensions");
   const size_t slab_bytes = size_t(format->token_bytes(head_dim)) * kPageTokens + trailer;
   require(offset % 4 == 0 && offset + heads * slab_bytes <= pool.page_bytes,
           "a layer lies outside its page");
@@ -32,8 +32,9 @@ AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, s
   return {cache, rule, queries, out};
 }
 
-void Program::attend(const AttentionCall& call) {
-  const AttentionLayer layer = admit(call, pages_);
+void Program::attend(const AttentionCall& call, const KeyMasks* unchosen) {
+  AttentionLayer layer = admit(call, pages_);
+  layer.unchosen = unchosen;
   const size_t size = layer.cache.token_bytes();
   unfused_.push_back([=, this](const Step& step, int row) {
     const LayerCache& cache = layer.cache;
@@ -46,6 +47,31 @@ void Program::attend(const AttentionCall& call) {
       cache.format->put(encoded + head * size, cache.head_dim, token.position % kPageTokens,
                         cache.slab(page, head));
   });
+  add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
+             [=, this](const Step&) { return attention_.work(layer); }});
+}
+
+void Program::choose_keys(const IndexLayer& layer) {
+  indexer_.admit(layer);
+  require(layer.layer_group >= 0 && layer.layer_group < kMaxSize, "no such layer group");
+  layer_groups_ = std::max(layer_groups_, layer.layer_group + 1);
+  has_index_ = reads_every_page_ = true;
+  unfused_.push_back(
+      [=, this](const Step& step, int row) { indexer_.store(layer, step.batch, row); });
+  add_stage({"index", [=, this](Step& step) { indexer_.choose(layer, step.batch); }});
+}
+
+void Program::attend_chosen(const AttentionCall& call) {
+  require(has_index_ && call.rule.window == INT32_MAX, "no keys have been chosen for this layer");
+  attend(call, &indexer_.unchosen());
+}
+
+void Program::attend_again(Rows queries, const CacheSpec& cache, int kv_heads, AttentionRule rule,
+                           Rows out) {
+  require(kv_heads <= queries.width / cache.head_dim, "attention's inputs do not fit together");
+  const Rows stored{nullptr, kv_heads * cache.head_dim};
+  const AttentionLayer layer = admit({queries, stored, stored, cache, rule, out}, pages_);
+  attends_when_selected_ |= is_selected_;
   add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
              [=, this](const Step&) { return attention_.work(layer); }});
 }

@@ -17,6 +17,7 @@ class FromBackend(Enum):
     FITTED_CODING = "kernels for fitted centroids and bases"
     GPU = "the torch back end"
     HOST_MEMORY = "a GPU; on a CPU, raise kv_cache_memory_bytes instead"
+    MAPPED_WEIGHTS = "the cpu back end, in one process"
     NATIVE_KERNELS = "the native kernels"
     TAPS = "a view of each step's queries, keys and values"
     WHOLE_PAGES = "whole pages in this process"

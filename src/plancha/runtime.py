@@ -14,7 +14,7 @@ from plancha import machine
 from plancha.address import Address
 from plancha.backends.batch import Backend, LocalBackend
 from plancha.backends.calibration import Calibration
-from plancha.backends.choice import load_backend, usable_loaders
+from plancha.backends.choice import load_backend, room_for_weights, usable_loaders
 from plancha.backends.config import DeviceConfig
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
@@ -31,7 +31,8 @@ from plancha.graph.ops import Model
 from plancha.kv.config import CacheConfig
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
-from plancha.kv.manager import KvCacheManager, pages_needed
+from plancha.kv.hybrid import manager_for
+from plancha.kv.manager import pages_needed
 from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool
@@ -108,7 +109,7 @@ class Runtime:
         if cache.kv_peer_address:
             listener = holding.cleanup.enter_context(listen(Address.parse(cache.kv_peer_address)))
 
-        model = load_model(source, config.model)
+        model = load_model(source, config.model, room_for_weights(loaders, config.device))
         checkpoint, other = model.checkpoint, config.model.tokenizer
         vocabulary = read_vocabulary(open_tokenizer(other) if other else checkpoint)
         defaults = sampling_defaults(checkpoint.generation_config())
@@ -125,7 +126,7 @@ class Runtime:
             _open_tiers(tiers, cache, pool, cast(LocalBackend, backend), folder, listener)
         engine = Engine(
             backend,
-            KvCacheManager(pool, backend.windows, cache, tiers, events),
+            manager_for(backend, pool, cache, tiers, events),
             scheduler,
             vocab_size=model.network.vocab_size,
             max_model_len=loaded.context,

@@ -29,7 +29,11 @@ TOKENS = random_tokens(100)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_architecture_splits(tmp_path, name):
     model = open_model(write_architecture(tmp_path, name))
-    ranks = 1 if "moe" in name or name == "gpt_oss" else 2
+    if name == "gemma4_shared" or record(model).is_recurrent:
+        with pytest.raises(ModelError, match="cannot be split over workers"):
+            LLM(tmp_path, pipeline_parallel_size=2)
+        return
+    ranks = 1 if "moe" in name or name in ("gpt_oss", "deepseek_v3", "olmo3") else 2
     cluster = LocalCluster(model, 8, pipeline_parallel_size=2, tensor_parallel_size=ranks)
     assert all_logits(cluster, TOKENS, 37).tobytes() == all_logits(native(model), TOKENS).tobytes()
 

@@ -138,7 +138,7 @@ def test_heavy_hitters_refuse_a_freed_page_that_they_would_read(tiny_model):
 
 
 def test_a_size_that_would_overflow_is_refused():
-    with pytest.raises(ValueError, match="at most 256"):
+    with pytest.raises(ValueError, match="at most 576"):
         _native.slab_bytes("INT16", 2**28)
 
 

@@ -19,7 +19,7 @@ COPY = Path("copy")
 
 
 def load(model, **options):
-    return LLM(model, threads=1, kv_cache_memory_bytes=1 << 20, **options)
+    return LLM(model, threads=1, kv_cache_memory_bytes=2 << 20, **options)
 
 
 def ask(llm, **options):

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "network.h"
+#include "recurrent.h"
 
 namespace plancha {
 
@@ -178,12 +179,27 @@ void check_network(const Kernels& kernels, const Cache& cache) {
            label + " in chunks of " + std::to_string(chunk));
 }
 
+void check_recurrent(const Kernels& kernels) {
+  const std::string label = std::string(kernels.name) + " recurrent layers";
+  const Floats whole = run_recurrent(kernels, 1, 70, false);
+  expect(std::ranges::equal(whole, run_recurrent(kPortable, 1, 70, false),
+                            [](float a, float b) { return std::abs(a - b) < 1e-4f; }),
+         label + " match the portable kernels");
+  if (const Kernels* twin = twin_of(kernels))
+    expect(same_bits(whole, run_recurrent(*twin, 1, 70, false)), label + " have their twin's bits");
+  for (int chunk : {1, 9})
+    expect(same_bits(whole, run_recurrent(kernels, 3, chunk, chunk > 1)),
+           label + " in chunks of " + std::to_string(chunk));
+}
+
 }  // namespace
 }  // namespace plancha
 
 // With an argument, it checks only the best instruction set.
 int main(int argc, char**) {
   using namespace plancha;
+  std::mt19937 random(1);
+  scramble(std::as_writable_bytes(std::span(grid_words)), random);
   std::vector<const Kernels*> all = usable_kernels();
   if (argc > 1) all.resize(1);
 #ifdef EMULATE_X86
@@ -199,12 +215,13 @@ int main(int argc, char**) {
                std::string(kernels->name) + " has its twin's bits for " + format.name);
     }
     for (const KvFormat& format : std::span(kernels->kv_formats, kernels->kv_format_count))
-      for (int dims : {6, 70, 256}) check_kv_format(*kernels, format, dims);
+      for (int dims : {6, 70, kMaxHeadDim}) check_kv_format(*kernels, format, dims);
     check_network(*kernels, {"INT16", 6, INT32_MAX, Policy::kSliding, {}});
     check_network(*kernels, {"INT16", 70, 41, Policy::kSliding, {}});
     check_network(*kernels, {"INT16", 32, INT32_MAX, Policy::kSliding, {33, 20}});
     check_network(*kernels, {"INT4_RESIDUAL", 6, INT32_MAX, Policy::kHeavyHitters, {270, 9, 24}});
     check_network(*kernels, {"K8V4", 12, INT32_MAX, Policy::kFetching, {40, 3, 9, 0.2, 2}});
+    check_recurrent(*kernels);
     std::printf("checked %s\n", kernels->name);
   }
   std::printf("%d of %d checks hold\n", checks - failures, checks);

@@ -48,12 +48,16 @@ inline std::vector<std::byte> random_weights(const WeightFormat& format, int row
       moderate(0, kPanel * kPanel, format.block_bytes / kPanel);
     else if (name == "MXFP4")
       moderate(0, kPanel, 1);
-    else if (name == "Q6_K")
+    else if (name == "Q2_K")
+      moderate(block_bytes - 4 * kPanel, 2 * kPanel, 2);
+    else if (name.starts_with("GRID"))
+      moderate(0, kPanel, 2);
+    else if (name == "Q6_K" || name == "Q3_K")
       moderate(block_bytes - 2 * kPanel, kPanel, 2);
     else if (name[0] == 'Q' || name.starts_with("IQ"))
       moderate(0, (name.ends_with("_1") || name.ends_with("_K") ? 2 : 1) * kPanel, 2);
     else
-      moderate(0, kPanel, 4);
+      moderate(0, (name.starts_with("OFFSET") ? 2 : 1) * kPanel, 4);
   }
   return bytes;
 }
@@ -99,15 +103,15 @@ class Network {
     p.embed(linear(vocabulary, width).weights, 7, embedded);
     p.embed_positions(linear(shape.positions, width).weights, placed);
     p.map_rows("add", {{embedded, placed}, {}, 0, 0, x});
-    p.map_rows("norm", {{x}, {{vector(width), width}, {vector(width), width}}, 1e-5f, 0, h});
+    p.map_rows("norm", {{x}, {{vector(width), width}, {vector(width), width}}, 1e-5f, width, h});
 
     const Rows q = rows(q_width), k = rows(kv_width), v = rows(kv_width), normed = rows(q_width);
     const Rows turned = rows(q_width), mixed = rows(q_width), turns = rows(head_dim - 2);
     p.project(h, {{linear(q_width, width), Finish::kStore, kSilu, {}, q},
                   {linear(kv_width, width), Finish::kStore, kSilu, {}, k},
                   {linear(kv_width, width), Finish::kActivate, {1.6f, 0.07f, 3, 0}, {}, v}});
-    p.map_rows("norm", {{q}, {{vector(head_dim), head_dim}}, 1e-5f, 0, normed});
-    p.rope_angles({vector(head_dim / 2 - 1), size_t(head_dim / 2 - 1)}, 1.1f, turns);
+    p.map_rows("norm", {{q}, {{vector(head_dim), head_dim}}, 1e-5f, head_dim, normed});
+    p.rope_angles({{vector(head_dim / 2 - 1), size_t(head_dim / 2 - 1)}, 1.1f, 0.1f, 99}, turns);
     p.map_rows("rotate", {{normed, turns}, {}, 0, head_dim, turned});
     const Rows spread = rows(q_width), rebased = rows(q_width);
     p.map_rows("hadamard", {{turned}, {}, 0, head_dim & -head_dim, spread});
@@ -129,7 +133,7 @@ class Network {
 
     // Routed from the embeddings, which every instruction set computes almost alike.
     p.project(x, {{linear(shape.experts, width), Finish::kStore, kSilu, {}, scores}});
-    Experts experts{{}, {}, {}, {1.7f, 0, 2, 1}, shape.chosen, true};
+    Experts experts{{}, {}, {}, {1.7f, 0, 2, 1}, {shape.chosen, true}};
     for (int i = 0; i < shape.experts; ++i) {
       experts.gates.push_back(linear(shape.inner, width));
       experts.ups.push_back(linear(shape.inner, width));

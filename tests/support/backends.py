@@ -11,11 +11,11 @@ INSTRUCTION_SETS = instruction_sets()
 def native(
     model, instruction_set=INSTRUCTION_SETS[0], threads=2, pages=80, max_tokens=256, layout=None
 ):
-    """It has so many pages for each layer group."""
+    """It has so many pages for each layer group, and those of one recurrent state."""
     plan = CpuPlan(record(model), layout)
     return CpuBackend(
         plan,
-        pages=pages * len(plan.kv.windows),
+        pages=pages * len(plan.kv.windows) + plan.state.pages,
         max_tokens=max_tokens,
         threads=threads,
         instruction_set=instruction_set,

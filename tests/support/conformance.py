@@ -26,13 +26,17 @@ from plancha.backends.reference_sampler import sample_token
 from plancha.engine.penalties import TokenCounts
 from plancha.graph.layers import (
     GELU_TANH,
+    RELU_SQUARED,
     SILU,
     Activation,
     AttentionState,
+    Convolution,
     Experts,
     Linear,
     Norm,
+    Recurrence,
     Rope,
+    Routing,
 )
 from plancha.kv.retention import PrefixSliding
 from plancha.weights.formats import BF16, FORMATS
@@ -88,8 +92,12 @@ def activations(columns, seed=0):
     return x
 
 
+def floats(values):
+    return values.float().numpy()
+
+
 def held(values):
-    return Tensor.holding("values", values.float().numpy())
+    return Tensor.holding("values", floats(values))
 
 
 @cache
@@ -240,17 +248,125 @@ def experts(subject, chosen, normalise, activation, name):
         apply(d, gating(x, g, u, activation)) for g, u, d in zip(gates, ups, downs, strict=True)
     ]
     taken = torch.stack(each, 1).take_along_dim(ranking[:, :chosen, None], 1)
-    mixture = Experts(router, gates, ups, downs, activation, chosen, normalise)
+    mixture = Experts(router, gates, ups, downs, activation, Routing(chosen, normalise))
     check(
         subject, lambda ops, x, y: ops.experts(x, mixture, y), (x, y), y + (shares * taken).sum(1)
     )
+
+
+@case({"in groups": {"groups": 4}, "without gates": {"has_gates": False}})
+def experts_by_sigmoids(subject, groups=1, has_gates=True):
+    """The router has an input of its own, and there is nothing to add to."""
+    x, scores, bias = activations(64), numbers(ROWS, 8, seed=1), numbers(8, size=0.13)
+    scales, activation = numbers(8, seed=2).abs() + 0.5, SILU if has_gates else RELU_SQUARED
+    gates, ups = ([layer(40, 64, seed=seed + at) for at in range(8)] for seed in (0, 8))
+    downs, keys = [layer(64, 40, seed=at) for at in range(8)], scores.sigmoid() + bias
+    merits = keys.view(ROWS, groups, -1).topk(2).values.sum(2)
+    is_kept = (merits >= merits.topk(min(2, groups)).values[:, -1:]).repeat_interleave(
+        8 // groups, 1
+    )
+    ranking = keys.masked_fill(~is_kept, -torch.inf).topk(3).indices
+    shares = functional.normalize(scores.sigmoid().gather(1, ranking), p=1) * scales[ranking]
+    hidden = [
+        gating(x, g, u, SILU) if has_gates else apply(u, x).relu().square()
+        for g, u in zip(gates, ups, strict=True)
+    ]
+    taken = torch.stack(list(map(apply, downs, hidden)), 1).take_along_dim(ranking[..., None], 1)
+    routing = Routing(3, True, True, 0, groups, min(2, groups), floats(bias), floats(scales))
+    mixture = Experts(
+        Linear(held(torch.eye(8))), gates * has_gates, ups, downs, activation, routing
+    )
+    expected = (shares[..., None] * taken).sum(1)
+    check(subject, lambda ops, x, y: ops.experts(x, mixture, routed_by=y), (x, scores), expected)
+
+
+@case({f"{gates} gates": {"gates": gates} for gates in (1, 5, 70)})
+def multiply(subject, gates):
+    x, gate = numbers(ROWS, 70), numbers(ROWS, gates, seed=1)
+    spread = gate.repeat_interleave(70 // gates, 1)
+    check(subject, lambda ops, x, gate: ops.multiply(x, gate), (x, gate), x * spread)
+    check(subject, lambda ops, *x: ops.multiply(*x, sigmoid=True), (x, gate), x * spread.sigmoid())
+
+
+@case()
+def scale_and_cap(subject):
+    x = numbers(ROWS, 70)
+    check(subject, lambda ops, x: ops.cap(ops.scale(x, 4), 5), (x,), (x * 4 / 5).tanh() * 5)
+
+
+@case()
+def columns_and_join(subject):
+    x, y = numbers(ROWS, 70), numbers(ROWS, 12, seed=1)
+    expected = torch.cat([x[:, 9:42].view(ROWS, 3, -1), y.view(ROWS, 3, -1)], 2)
+    check(subject, lambda ops, x, y: ops.join(ops.columns(x, range(9, 42)), y, 3), (x, y), expected)
+
+
+@case()
+def norm_in_groups(subject):
+    x, weight = numbers(ROWS, 120), numbers(60, seed=1)
+    expected = functional.rms_norm(x.view(ROWS, -1, 20), [20], eps=1e-5).view(ROWS, 2, 60) * weight
+    check(subject, lambda ops, x: ops.norm(x, Norm(held(weight), 1e-5, groups=3)), (x,), expected)
+
+
+@case({name: {"name": name} for name in ("BF16", "Q4_0")})
+def linear_by_head(subject, name):
+    x, weights = activations(3 * 80), [matrix(40, 64, name, seed) for seed in range(3)]
+    heads = zip(x.chunk(3, 1), weights, strict=True)
+    expected = torch.hstack([apply(Linear(weight), head[:, 16:]) for head, weight in heads])
+    check(subject, lambda ops, x: ops.linear_by_head(x, weights), (x,), expected)
+
+
+@case({"2 taps": {"taps": 2}, "7 taps and SiLU": {"taps": 7, "has_silu": True}})
+def convolve(subject, taps, has_silu=False):
+    x, weights, bias = numbers(ROWS, 300), numbers(300, taps, seed=1), numbers(300, seed=2)
+    y = functional.conv1d(x.T, weights[:, None], bias, padding=taps - 1, groups=300).T[:ROWS]
+    layer = Convolution(floats(weights), floats(bias), has_silu)
+    check(
+        subject, lambda ops, x: ops.convolve(x, layer), (x,), functional.silu(y) if has_silu else y
+    )
+
+
+@case(
+    {
+        "as Mamba": {"is_delta": False},
+        "by the delta rule": {"is_delta": True},
+        "with alternating keys": {"is_delta": True, "alternate": True},
+    }
+)
+def recur(subject, is_delta, alternate=False):
+    """In the parallel form, which has nothing in common with a state that is kept."""
+    queries, keys = (numbers(ROWS, 2, 24, seed=seed) for seed in (0, 1))
+    values, steps, strengths = numbers(ROWS, 6, 40), numbers(ROWS, 6), numbers(ROWS, 6, seed=1)
+    biases, rates, skips = numbers(6), -(4.0 ** -torch.arange(6.0)).double(), numbers(6, seed=1)
+    parts = (queries, keys, values) if is_delta else (values, keys, queries)
+    x, heads = torch.hstack([each.flatten(1) for each in parts]), torch.arange(6)
+    q, k = (
+        each[:, heads % 2 if alternate else heads // 3].transpose(0, 1) for each in (queries, keys)
+    )
+    step, v = functional.softplus(steps + biases).T[..., None], values.transpose(0, 1)
+    decayed = (step * rates[:, None, None]).cumsum(1)
+    decays = (decayed - decayed.mT).tril().exp().tril()
+    if is_delta:
+        q, k = (each / (each.square().sum(2, keepdim=True) + 1e-6).sqrt() for each in (q, k))
+        q, strength = q / 24**0.5, strengths.sigmoid().T[..., None]
+        overlaps = (strength * decays * (k @ k.mT)).tril(-1) + torch.eye(ROWS)
+        changes = torch.linalg.solve(overlaps, strength * v)
+    else:
+        changes = step * v
+    expected = ((decays * (q @ k.mT)) @ changes).transpose(0, 1) + skips[:, None] * values
+    rule = Recurrence(2, 24, 40, *map(floats, (biases, rates, skips)), alternate)
+
+    def compute(ops, x, steps, strengths):
+        return ops.recur(x, steps, rule, strengths if is_delta else None)
+
+    check(subject, compute, (x, steps, strengths), expected)
 
 
 @case()
 def experts_spoil_no_neighbour(subject):
     """A token whose numbers have overflowed gets no next token, and the others go on."""
     x, layers = activations(64)[:9], [layer(64, 64, seed=at) for at in range(3)]
-    mixture = Experts(layer(3, 64), layers, layers, layers, SILU, 2, normalise=True)
+    mixture = Experts(layer(3, 64), layers, layers, layers, SILU, Routing(2, normalise=True))
     logits_requests = [
         LogitsRequest(row, Sampling(row % 2, top_p=0.9), logprobs=1) for row in range(len(x))
     ]
@@ -357,6 +473,18 @@ def attend_in_a_mixed_batch_and_select(subject):
     backend.run(Batch(chunks, [LogitsRequest(row) for row in rows], [(first[-1], 13)]))
     expected = attention(*inputs, state)[[270, 0, 39, 39, 265, 289]]
     assert_close(backend.logits[: len(rows)], expected, subject.attention_error)
+
+
+@case({f"heads of {dim}": {"dim": dim} for dim in (32, 576)})
+def attend_again(subject, dim):
+    (queries, *stored), state = heads_of(300, 2, 1, dim), AttentionState(1, dim, dim**-0.5, 100)
+    others = queries.flip(2)
+
+    def compute(ops, queries, others, keys, values):
+        return ops.add(ops.attend(queries, keys, values, state), ops.attend_again(others, state))
+
+    expected = attention(queries, *stored, state) + attention(others, *stored, state)
+    check(subject, compute, (queries, others, *stored), expected, subject.attention_error)
 
 
 @case()

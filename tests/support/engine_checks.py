@@ -64,8 +64,9 @@ def check_invariance(folder, **options):
     """In company, preempted, from either tier and in graphs, the bits are as when alone."""
     uncached = load(folder, enable_prefix_caching=False, enforce_eager=True, **options)
     jobs, backend = crowd(), engine_of(uncached).backend
-    one_context = pages_needed(backend.windows, 640, 37, 32) * backend.page_bytes
-    host_bytes = 60 * len(backend.windows) * backend.page_bytes
+    pages = pages_needed(backend.windows, 640, 37, 32) + 2 * backend.state_pages
+    one_context = pages * backend.page_bytes
+    host_bytes = 60 * (len(backend.windows) + backend.state_pages) * backend.page_bytes
     cramped = {"kv_cache_memory_bytes": one_context, "kv_host_bytes": host_bytes}
     with uncached, load(folder, max_num_batched_tokens=37, **cramped, **options) as llm:
         lone, crowded = engine_of(uncached), engine_of(llm)

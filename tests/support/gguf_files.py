@@ -33,8 +33,9 @@ def _random_blocks(type_name, rows, columns, seed):
     while len(found) < wanted:
         blocks = rng.integers(0, 256, (8 * wanted, block_bytes), np.uint8)
         with np.errstate(all="ignore"):
-            peaks = np.abs(decode(blocks)).max(axis=1)
-        found = np.concatenate([found, blocks[(peaks > 0.1) & (peaks < 0.3)]])
+            sizes = np.abs(decode(blocks))
+        peaks, has_subnormal = sizes.max(axis=1), ((sizes > 0) & (sizes < 2**-126)).any(axis=1)
+        found = np.concatenate([found, blocks[(peaks > 0.1) & (peaks < 0.3) & ~has_subnormal]])
     return found[:wanted].reshape(rows, -1)
 
 

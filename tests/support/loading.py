@@ -2,7 +2,7 @@
 
 from plancha.config import Config
 from plancha.engine.engine import Engine
-from plancha.kv.manager import KvCacheManager
+from plancha.kv.hybrid import manager_for
 from plancha.kv.pool import PagePool
 from plancha.runtime import Runtime
 
@@ -13,7 +13,7 @@ def load_generator(model, **options):
 
 def cache_for(backend, config):
     pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=config.cache.shares_pages)
-    return KvCacheManager(pool, backend.windows, config.cache)
+    return manager_for(backend, pool, config.cache)
 
 
 def engine_on(backend, config, vocab_size, context, end_tokens=()):

@@ -4,7 +4,7 @@ from itertools import cycle
 
 import numpy as np
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, tables_of
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, state_of, tables_of
 from plancha.backends.reference import ReferenceBackend
 from plancha.graph.layer_groups import layer_groups
 from plancha.graph.ops import record
@@ -27,12 +27,12 @@ def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
     `chunk` is a size, or several that take turns.
     """
     groups, rows, start = len(backend.windows), [], 0
-    tables = tables_of(range(backend.pages // groups)[::-1], groups)
+    tables = tables_of(range((backend.pages - backend.state_pages) // groups)[::-1], groups)
     sizes = cycle(np.atleast_1d(chunk).tolist())
     while piece := tokens[start : start + next(sizes)]:
         backend.run(
             Batch(
-                [Chunk(piece, start, tables, adapter, retention)],
+                [Chunk(piece, start, tables, adapter, retention, state_of(backend))],
                 [LogitsRequest(row) for row in range(len(piece))],
             )
         )

@@ -65,18 +65,35 @@ def randomise(model):
     torch.manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim > 1 and not name.endswith("bias"):
+            if name.endswith("A_log"):  # some heads remember for hundreds of tokens
+                weight.uniform_(-6, 1)
+            elif name.endswith(("conv1d.weight", "conv.conv.weight")):
+                weight.normal_(0, 0.5)
+            elif weight.ndim > 1 and not name.endswith("bias"):
                 weight.normal_(0, 1.5 * model.config.get_text_config().hidden_size ** -0.5)
             else:
                 weight.add_(0.2 * torch.randn_like(weight))
+            # Its scores have no scale of their own, so a trained model's norms supply one.
+            if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+                weight.mul_(len(weight) ** -0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("_bias", "layer_scalar")):
+                buffer.add_(0.1 * torch.randn_like(buffer))
     return model
+
+
+def _model_class(config):
+    is_multimodal = hasattr(config, "vision_config")
+    return getattr(
+        transformers, f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"
+    )
 
 
 def write_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **config):
     config = transformers.AutoConfig.for_model(
-        model_type, **(TINY | config if model_type != "gemma3" else config)
+        model_type, **(config if "text_config" in config else TINY | config)
     )
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config))
+    model = randomise(_model_class(config).from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
@@ -85,9 +102,11 @@ def write_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB
 
 
 def load_transformers(folder, dtype=torch.float32, attention="eager"):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation=attention
-    ).eval()
+    return (
+        _model_class(transformers.AutoConfig.from_pretrained(folder))
+        .from_pretrained(folder, dtype=dtype, attn_implementation=attention)
+        .eval()
+    )
 
 
 def transformers_logprobs(model, tokens, last=0):

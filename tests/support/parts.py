@@ -25,6 +25,7 @@ class LocalCluster:
             [ModelRunner(model, workload, stage, rank, "127.0.0.1") for rank in range(ranks)]
             for stage in range(stages)
         ]
+        self.state_pages = 0
         self.windows = self.stages[0][0].plan.kv.windows
         self.pages = pages * len(self.windows)
         self.threads = ThreadPoolExecutor(ranks)

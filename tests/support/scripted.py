@@ -14,7 +14,7 @@ from tests.support.models import TEMPLATE, byte_tokenizer
 class ScriptedBackend:
     """Gives each step the script's next token, and its last one from then on."""
 
-    pages, page_tokens, windows = 4096, 32, (None,)
+    pages, page_tokens, windows, state_pages = 4096, 32, (None,), 0
 
     def __init__(self, script, seconds_per_step):
         self.script = list(script)

@@ -29,7 +29,9 @@ REFERENCE = Subject(lambda model, pages, layout=None: reference(model, pages), s
 
 def on_torch(model, device, pages=80, layout=None):
     program = TorchProgram(record(model), device, layout)
-    backend = TorchBackend(program, pages=pages * len(program.cache.windows), threads=2)
+    backend = TorchBackend(
+        program, pages=pages * len(program.cache.windows) + program.states.pages, threads=2
+    )
     for layer in backend.cache.layers:
         layer.memory.fill_(255)  # NaNs, to show any reading of a slot that was not written
     return backend

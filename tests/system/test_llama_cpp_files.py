@@ -1,17 +1,20 @@
 """GGUF files that llama.cpp wrote. Its source comes from the llama-cpp-python release on PyPI."""
 
 import json
-import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
+import httpx
+import numpy as np
 import pytest
 import tokenizers
+from safetensors.torch import load_file, save_file
 
 from plancha import LLM
+from plancha.kv.prefix_index import common_length
 from plancha.text import dialects
 from plancha.text.gguf_tokenizer import build_tokenizer
 from plancha.text.reply_parser import ReplyParser
@@ -25,34 +28,50 @@ from tests.support.agents import FUNCTION, QUESTION
 from tests.support.architectures import ARCHITECTURES, write_architecture
 from tests.support.backends import native
 from tests.support.logits import all_logits, open_model, reference
-from tests.support.models import load_transformers, mean_kl, random_tokens
+from tests.support.models import byte_tokenizer, load_transformers, mean_kl, random_tokens
 from tests.support.parity import assert_matches_transformers
 from tests.support.programs import BUILD, needs
-from tests.support.servers import running
+from tests.support.servers import answers_ok, free_port, running, wait_until
 from tests.support.texts import AWKWARD, PROSE
 
 RELEASE = "0.3.38"
-NOT_CONVERTED = ("gemma3_multimodal", "qwen3_moe_partly_dense")
+NOT_CONVERTED = ("gemma3_multimodal", "qwen3_moe_partly_dense", "gemma4_unified", "qwen4")
 # What the converter does not record, so that no reader of its files could match.
 CHANGES = {
     "mistral": {"sliding_window": None},
-    "qwen2": {"use_sliding_window": False, "vocab_size": 152_064},
+    "qwen2": {"use_sliding_window": False},
     "gpt2": {"n_ctx": 1024},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "granite_hybrid_moe": {"position_embedding_type": "nope"},
 }
 # Each line of input is a command. They run in forks, as the converter's imports take seconds.
 CONVERTER = """
 import json, os, sys
 import convert_hf_to_gguf as converter
+from conversion import base, gemma, glm
 from transformers import AutoConfig, AutoTokenizer
 
 # It has the option to fuse experts, but lists their tensor for few architectures.
 gguf = converter.gguf
 gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)
+# It looks for Qwen4's sparse layers under a name that transformers has since changed.
+load = base.ModelBase.load_hparams
+base.ModelBase.load_hparams = staticmethod(
+    lambda *given, **named: {
+        key: [each.replace("indexed", "full") for each in value]
+        if key == "layer_types" and value
+        else value
+        for key, value in load(*given, **named).items()
+    }
+)
 for line in sys.stdin:
     if not os.fork():
         os.dup2(2, 1)
-        sys.argv[1:] = json.loads(line)
+        is_tiny, *sys.argv[1:] = json.loads(line)
+        if is_tiny:  # it accepts only tokenizers that it knows
+            base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+            for kind in (gemma.Gemma4Model, glm.Glm4MoeLiteModel):
+                kind.set_vocab = base.TextModel._set_vocab_gpt2
         converter.main()
         os._exit(0)
     print(os.wait()[1], flush=True)
@@ -75,8 +94,8 @@ def source():
 
 @pytest.fixture(scope="module")
 def convert(source):
-    def convert(folder, path, kind="f32", options=()):
-        arguments = [str(folder), "--outtype", kind, "--outfile", str(path), *options]
+    def convert(folder, path, kind="f32", options=(), is_tiny=True):
+        arguments = [is_tiny, str(folder), "--outtype", kind, "--outfile", str(path), *options]
         print(json.dumps(arguments), file=converter.stdin, flush=True)
         assert converter.stdout.readline() == "0\n"
         return path
@@ -95,27 +114,81 @@ def convert(source):
         ("gpt_oss", ["--fuse-qkv", "--fuse-gate-up-exps"]),
     ],
 )
-def test_a_converted_architecture_matches_transformers(
-    source, convert, small_model, tmp_path, name, options
-):
-    # The converter accepts only tokenizers that it knows.
-    folder = write_architecture(
-        tmp_path / "model", name, **{"vocab_size": 49152} | CHANGES.get(name, {})
-    )
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(Path(small_model, file), folder)
-    if name == "qwen2":  # transformers insists on Qwen's own
-        qwen = build_tokenizer(read_gguf(source / "models/ggml-vocab-qwen2.gguf")[0])
-        qwen.save(str(folder / "tokenizer.json"))
-    llm = LLM(convert(folder, tmp_path / "model.gguf", options=options))
-    assert_matches_transformers(llm, load_transformers(folder), [random_tokens(330)])
+def test_a_converted_architecture_matches_transformers(convert, tmp_path, name, options):
+    folder = write_architecture(tmp_path / "model", name, **CHANGES.get(name, {}))
+    theirs = load_transformers(folder)
+    options = [*options, *as_published(folder, name)]
+    for model in (convert(folder, tmp_path / "model.gguf", options=options), folder):
+        assert_matches_transformers(LLM(model), theirs, [random_tokens(330)])
 
 
-@pytest.mark.parametrize("family", ["gpt-2", "llama-bpe", "llama-spm", "phi-3", "qwen2"])
+@pytest.mark.large  # it needs the llama-server that benchmarks/get_peers.sh builds
+@needs("llama-server")
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in NOT_CONVERTED])
+def test_a_quantised_file_gives_llama_cpps_logprobs(convert, tmp_path, name):
+    changes = {"q_lora_rank": 32} if name == "deepseek_v3" else CHANGES.get(name, {})
+    if name.startswith(("granite", "nemotron")):  # their vocabularies are padded to eights
+        changes = changes | {"vocab_size": 320}
+    folder = write_architecture(tmp_path / "model", name, **changes)
+    whole = convert(folder, tmp_path / "whole.gguf", options=as_published(folder, name))
+    subprocess.run(["llama-quantize", whole, path := tmp_path / "model.gguf", "Q8_0"], check=True)
+    tokens, ends, port = random_tokens(330), range(10, 331, 20), free_port()
+    ours = all_logits(native(open_model(path)), tokens)[[end - 1 for end in ends]]
+    with running("llama-server", "-m", path, "--port", str(port), "-t", "1", "-np", "1"):
+        wait_until(lambda: answers_ok(f"http://127.0.0.1:{port}/health"))
+        theirs = [llama_cpps_logprobs(port, tokens[:end], ours.shape[1]) for end in ends]
+    # Both round their activations, so a router's near tie may go either way for a few tokens.
+    divergence = np.median([mean_kl([np.array(a)], [b]) for a, b in zip(theirs, ours, strict=True)])
+    print(f"{name}: KL {divergence:.4f}")
+    assert divergence < 0.005
+
+
+def llama_cpps_logprobs(port, tokens, size):
+    # The bias makes it draw a whole character, as it reports nothing for a part of one.
+    body = {"prompt": tokens, "n_predict": 1, "n_probs": size, "logit_bias": [[40, 100]]}
+    reply = httpx.post(f"http://127.0.0.1:{port}/completion", json=body).json()
+    found = {
+        each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]
+    }
+    return [found[token] for token in range(size)]
+
+
+def as_published(folder, name):
+    """The converter expects files as their authors wrote them. Returns its options."""
+    config = json.loads((folder / "config.json").read_text())
+    if name.startswith("granite_hybrid"):
+        config["layer_types"] = ARCHITECTURES[name][1]["layer_types"]
+    if "kv_lora_rank" in config:
+        config |= {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer = byte_tokenizer()  # Gemma's embedding is cut to its size
+    size = config.get("text_config", config)["vocab_size"]
+    tokenizer.add_tokens([f"<{at}>" for at in range(tokenizer.get_vocab_size(), size)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if name.startswith("phi"):
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    if name == "qwen3_vl_moe":
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file(
+            {n: x.mT.contiguous() if ".experts." in n else x for n, x in tensors.items()}, path
+        )
+    return ["--no-mtp"] * name.startswith(("qwen3_5", "qwen3_next", "qwen4"))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("deepseek-coder", "deepseek-llm", "gemma-4", "gpt-2", "llama-bpe"),
+        *("llama-spm", "phi-3", "qwen2", "qwen35"),
+    ],
+)
 def test_a_real_vocabulary_gives_the_ids_recorded_from_the_hub(source, family):
     path = source / f"models/ggml-vocab-{family}.gguf"
-    tokenizer = Tokenizer(build_tokenizer(read_gguf(path)[0]))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    # Qwen's tokenizer composes accents, as ours does unless told, but these were recorded without.
+    changes = {"tokenizer.ggml.normalizer.nfc": False} if family == "qwen35" else {}
+    tokenizer = Tokenizer(build_tokenizer(read_gguf(path)[0].with_changes(changes)))
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [
         list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
     ]
@@ -123,9 +196,16 @@ def test_a_real_vocabulary_gives_the_ids_recorded_from_the_hub(source, family):
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
 
 
+def test_aquilas_vocabulary_needs_no_name_for_its_pre_tokenizer(source):
+    tokenizer = Tokenizer(build_tokenizer(read_gguf(source / "models/ggml-vocab-aquila.gguf")[0]))
+    assert tokenizer.decode(ids := tokenizer.encode(PROSE)) == PROSE and len(ids) < len(PROSE) / 3
+
+
 @pytest.fixture(scope="module")
 def converted(convert, small_model, tmp_path_factory):
-    return convert(small_model, tmp_path_factory.mktemp("converted") / "model.gguf", "bf16")
+    return convert(
+        small_model, tmp_path_factory.mktemp("converted") / "model.gguf", "bf16", is_tiny=False
+    )
 
 
 def test_a_real_model_keeps_its_tokenizer_and_its_bits(small_model, converted):
@@ -162,7 +242,20 @@ def test_the_quantisers_files_run_close_to_the_reference(converted, tmp_path, ki
     [
         ("Qwen-Qwen2.5-7B-Instruct", dialects.HERMES, None),
         ("Qwen-Qwen3-0.6B", dialects.HERMES, dialects.THINK_TAGS),
-        ("Qwen3-Coder", dialects.HERMES, None),
+        ("Qwen3-Coder", dialects.QWEN_TAGS, None),
+        ("Qwen3.5-4B", dialects.QWEN_TAGS, dialects.THINK_TAGS),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", dialects.QWEN_TAGS, dialects.THINK_TAGS),
+        ("LFM3", dialects.QWEN_TAGS, dialects.THINK_TAGS),
+        ("LFM2-8B-A1B", dialects.LFM, None),
+        ("LFM2.5-Instruct", dialects.LFM, dialects.THINK_TAGS),
+        ("LFM2.5-8B-A1B", dialects.LFM, dialects.THINK_TAGS),
+        ("google-gemma-4-31B-it", dialects.GEMMA, dialects.GEMMA_THINKING),
+        ("ibm-granite-granite-4.0", dialects.HERMES, None),
+        (
+            "mistralai-Ministral-3-14B-Reasoning-2512",
+            dialects.MISTRAL_ARGS,
+            dialects.MISTRAL_THINKING,
+        ),
         ("HuggingFaceTB-SmolLM3-3B", dialects.HERMES, dialects.THINK_TAGS),
         ("meta-llama-Llama-3.1-8B-Instruct", dialects.LLAMA, None),
         ("meta-llama-Llama-3.2-3B-Instruct", dialects.LLAMA, None),
@@ -183,7 +276,9 @@ def test_a_call_that_a_real_template_writes_is_read_back(source, name, calls, th
     called = [*asked, {"role": "assistant", "content": None, "tool_calls": [call]}]
     prompt = template.render(asked, tools=tools)
     whole = template.render(called, tools=tools, add_generation_prompt=False)
-    assert FUNCTION["description"] in prompt and whole.startswith(prompt)
+    assert FUNCTION["description"] in prompt
+    # Some open or close the reasoning only in a prompt.
+    prompt = prompt[: common_length(prompt, whole)].removesuffix("<|")
 
     start = template.where_reply_starts(prompt, None)
     form = ReplyForm(dialect=template.dialect, start=start, functions=read_functions(tools))

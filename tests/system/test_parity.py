@@ -11,6 +11,7 @@ from plancha import LLM, SamplingParams
 from tests.support.backends import native
 from tests.support.invariance import WatchedEngine, alone
 from tests.support.logits import all_logits, open_model, reference
+from tests.support.mlx_files import convert, mlx_logits
 from tests.support.models import MEDIUM, SMALL, download, edited_copy, load_transformers, mean_kl
 from tests.support.parity import assert_matches_transformers
 from tests.support.servers import launched
@@ -119,3 +120,22 @@ def test_real_weights_give_the_same_bits_in_company(small_model):
     together = engine.answers(jobs, range(len(jobs)))
     assert engine.scheduler.preemptions > 0
     assert together == [alone(model, job) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "mode"),
+    [
+        (4, 64, "affine"),
+        *(pytest.param(bits, 64, "affine", marks=pytest.mark.large) for bits in (2, 3, 5, 6, 8)),
+        pytest.param(4, 32, "mxfp4", marks=pytest.mark.large),
+    ],
+)
+def test_mlx_lms_conversions_give_its_logits(small_model, tmp_path, bits, group_size, mode):
+    folder = convert(small_model, tmp_path / "mlx", bits, group_size, mode)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE)["input_ids"][:48]
+    expected, model = mlx_logits(folder, tokens), open_model(folder)
+    exact, served = (
+        mean_kl(expected, all_logits(each(model), tokens)) for each in (reference, native)
+    )
+    print(f"{bits} bits, {mode}: KL {exact:.1e} in float32, and {served:.1e} as served")
+    assert exact < 1e-5 and served <= 0.002

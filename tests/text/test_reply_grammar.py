@@ -34,6 +34,10 @@ DIALECTS = {
     "mistral_args": Dialect(dialects.MISTRAL_THINKING, dialects.MISTRAL_ARGS),
     "phi": Dialect(None, dialects.PHI),
     "harmony": Dialect(dialects.HARMONY_THINKING, dialects.HARMONY),
+    "qwen": Dialect(dialects.THINK_TAGS, dialects.QWEN_TAGS),
+    "gemma": Dialect(dialects.GEMMA_THINKING, dialects.GEMMA),
+    "lfm": Dialect(None, dialects.LFM),
+    "keys": ChatTemplate(NOTATIONS["keys and values"], {}).dialect,
     "tags": ChatTemplate(NOTATIONS["attributes"], {}).dialect,
 }
 
@@ -92,6 +96,71 @@ def test_a_required_call_is_made_in_the_familys_notation(generator, family, para
         for each in replies(generator, dialect=DIALECTS[family], start="before", **form)
     ]
     assert all(calls) and (parallel or max(map(len, calls)) == 1)
+
+
+BOOKING = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 9},
+        "size": {"type": "string", "enum": ["single", "double"]},
+        "note": {"type": ["string", "null"]},
+        "late": {"type": "boolean"},
+        "beds": {"type": "array", "items": {"$ref": "#/$defs/bed"}},
+    },
+    "$defs": {"bed": {"type": "object", "properties": {"side": {"type": "string"}}}},
+    "required": ["name", "late"],
+    "additionalProperties": False,
+}
+BOOKED = {"name": 'a"\nb', "size": "double", "late": True, "beds": [{"side": "left"}]}
+WRITTEN = {
+    "qwen": '<tool_call>\n<function=book>\n<parameter=name>\na"\nb\n</parameter>'
+    "\n<parameter=size>\ndouble\n</parameter>\n<parameter=late>\ntrue\n</parameter>"
+    '\n<parameter=beds>\n[{"side": "left"}]\n</parameter>\n</function>\n</tool_call>',
+    "keys": '<tool_call>book<key>name</key><value>a"\nb</value><key>size</key><value>double</value>'
+    '<key>late</key><value>true</value><key>beds</key><value>[{"side": "left"}]</value>'
+    "</tool_call>",
+    "gemma": '<|tool_call>call:book{beds:[{side:<|"|>left<|"|>}],late:true,name:<|"|>a"\nb<|"|>,'
+    'size:<|"|>double<|"|>}<tool_call|>',
+    "lfm": '<|tool_call_start|>[book(name="a\\"\\nb", size="double", late=True, '
+    'beds=[{"side": "left"}])]<|tool_call_end|>',
+}
+
+
+def booking_form(family, schema=BOOKING):
+    functions = {"book": Function("book", schema, True)}
+    return {
+        "dialect": DIALECTS[family],
+        "start": "answer",
+        "functions": functions,
+        "must_call": True,
+    }
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_a_forced_calls_arguments_are_in_the_models_own_notation(generator, family):
+    form, text = ReplyForm(**booking_form(family)), WRITTEN[family]
+    assert is_allowed(generator, SamplingParams(), form, text)
+    assert json.loads(ReplyParser(form).feed(text, final=True)[1].text) == BOOKED
+    for right, wrong in (
+        ("double", "triple"),
+        ("nb" if family == "lfm" else "\nb", "b" * 9),
+        ("late", "soon"),
+    ):
+        assert not is_allowed(generator, SamplingParams(), form, text.replace(right, wrong))
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+@pytest.mark.parametrize("name", [{"maxLength": 9}, {"pattern": "^[a-c]{3}$"}])
+def test_whatever_a_notation_lets_a_model_write_fits_the_schema(generator, family, name):
+    own = {"name": {"type": "string"} | name, "floor": SCHEMA["$defs"]["floor"]}
+    schema = BOOKING | {
+        "properties": own | {key: BOOKING["properties"][key] for key in ("size", "late")}
+    }
+    for (_, called), (_, arguments) in replies(
+        generator, **booking_form(family, schema), parallel=False
+    ):
+        assert called == "book"
+        jsonschema.validate(json.loads(arguments), schema)
 
 
 @pytest.mark.parametrize("family", ["hermes", "mistral_args"])

@@ -36,12 +36,12 @@ def test_each_type_runs_close_to_the_reference(tmp_path, matrices, vocabulary):
 
 def test_rope_divisors_stand_for_llama3_scaling(tmp_path):
     folder = write_model(tmp_path / "model", rope_parameters=LLAMA3 | {"rope_theta": 1e4})
-    expected = open_model(folder).layers[0][1].rope.frequencies
+    expected = open_model(folder).rope.frequencies
     divisors = (1e4 ** -(np.arange(8) / 8) / expected).astype(np.float32)
     path = write_gguf(
         folder, tmp_path / "m.gguf", edit=lambda w: w.add_tensor("rope_freqs.weight", divisors)
     )
-    np.testing.assert_allclose(open_model(path).layers[0][1].rope.frequencies, expected, rtol=1e-6)
+    np.testing.assert_allclose(open_model(path).rope.frequencies, expected, rtol=1e-6)
 
 
 def test_the_end_of_turn_token_stops(tiny_model, tmp_path):
@@ -66,7 +66,7 @@ def test_a_split_file_opens_by_any_part_and_names_a_missing_one(tiny_model, tmp_
         LLM(first.rename(tmp_path / "renamed.gguf"))
 
 
-@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "IQ3_S"])
+@pytest.mark.parametrize("name", ["IQ1_S", "TQ2_0"])
 def test_other_types_load_through_q8_with_a_notice(tiny_model, tmp_path, name, caplog):
     data = random_blocks(name, 3, 256)
     path = write_gguf(
@@ -77,6 +77,19 @@ def test_other_types_load_through_q8_with_a_notice(tiny_model, tmp_path, name, c
     tensor = open_checkpoint(str(path)).tensors()["x"]
     assert f"no kernels for {name}" in caplog.text and tensor.format.name == "Q8_0"
     np.testing.assert_allclose(tensor.values(), gguf.dequantize(data, Type[name]), atol=0.3 / 250)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"])
+def test_small_types_keep_their_values_and_about_their_size(tiny_model, tmp_path, name):
+    data = random_blocks(name, 9, 512)
+    path = write_gguf(
+        tiny_model,
+        tmp_path / "m.gguf",
+        edit=lambda w: w.add_tensor("x", data, raw_dtype=Type[name]),
+    )
+    tensor = open_checkpoint(str(path)).tensors()["x"]
+    np.testing.assert_array_equal(tensor.values(), gguf.dequantize(data, Type[name]))
+    assert tensor.nbytes <= 1.15 * data.nbytes
 
 
 def test_a_quantised_file_is_not_quantised_again(tiny_model, tmp_path):

@@ -9,18 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from types import SimpleNamespace
 
+import gguf
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import WeakFileLock, _http
 
-from plancha import LLM, ModelError, SamplingParams
+from plancha import LLM, ModelError, SamplingParams, machine
+from plancha.backends.sizing import OVERHEAD_BYTES
 from plancha.weights import hub as hub_module
 from plancha.weights.checkpoint import open_checkpoint, open_tokenizer
 from plancha.weights.hub_address import HubAddress
 from plancha.weights.lora import read_lora
 from tests.support.adapters import write_adapter
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import finish, write_gguf
 from tests.support.hub import FIRST, HANG, SECOND, TOKEN, Hub, etag
 from tests.support.models import TEMPLATE
 from tests.support.servers import PLANCHA
@@ -325,3 +327,34 @@ def test_the_command_reads_the_usual_variables(hub, tmp_path):
     command = [*PLANCHA, "chat", "hf.co/org/gated", "--max-tokens", "2"]
     subprocess.run(command, input=b"hi\n", env=inherited | own, check=True)
     assert list((tmp_path / "home").rglob("model.safetensors"))
+
+
+def weights_fetched(hub):
+    return [name for _, name in hub.fetched if name.endswith((".safetensors", ".gguf"))]
+
+
+def test_a_gguf_of_an_unknown_architecture_is_refused_from_its_first_bytes(hub, tmp_path):
+    finish(gguf.GGUFWriter(tmp_path / "m.gguf", "novel"), None)
+    hub.repositories["org/new"] = {"m.gguf": (tmp_path / "m.gguf").read_bytes() + bytes(1 << 20)}
+    with pytest.raises(ModelError, match="unsupported architecture 'novel'"):
+        load("org/new")
+    assert not list(hub.cache.rglob("*.gguf"))
+
+
+def test_a_quant_that_is_too_large_names_the_largest_that_fits(hub, monkeypatch):
+    sizes = {"m-Q8_0.gguf": 900, "m-Q4_K_M.gguf": 500, "m-UD-Q3_K_XL.gguf": 400, "m-Q2_K.gguf": 300}
+    sizes |= {"mmproj-F16.gguf": 420, "mtp-m-Q8_0.gguf": 430}
+    hub.repositories["org/big"] = {name: bytes(size << 10) for name, size in sizes.items()}
+    monkeypatch.setattr(machine, "available_memory", lambda: OVERHEAD_BYTES + (450 << 10))
+    with pytest.raises(ModelError, match=r"not downloaded; org/big:UD-Q3_K_XL \(400.*would fit$"):
+        load("org/big:Q8_0")
+    assert not list(hub.cache.rglob("*.gguf"))
+
+
+@pytest.mark.parametrize(("share", "advice"), [(0.3, "-q q8 would"), (0.01, "nothing in its")])
+def test_safetensors_that_are_too_large_are_not_downloaded(hub, monkeypatch, share, advice):
+    room = int(share * len(hub.repositories["org/plain"]["model.safetensors"]))
+    monkeypatch.setattr(machine, "available_memory", lambda: OVERHEAD_BYTES + room)
+    with pytest.raises(ModelError, match=f"not downloaded; {advice}"):
+        load("org/plain")
+    assert not weights_fetched(hub)

@@ -171,6 +171,7 @@ LAYOUTS = {
         "NVFP4",
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),
     ),
+    "modelopt with no method": ("NVFP4", ({"quant_algo": "NVFP4"}, modelopt_nvfp4)),
 }
 
 
@@ -247,7 +248,7 @@ def test_gpt_oss_experts_in_mxfp4(tmp_path):
         floats[name] = convert_moe_packed_tensors(blocks, exponents).float().contiguous()
     save_file(stored, quantised / "model.safetensors")
     save_file(floats, plain / "model.safetensors")
-    assert open_model(quantised).layers[0][3].experts.gates[1].weight.format.name == "MXFP4"
+    assert open_model(quantised).layers[0][1].block.experts.gates[1].weight.format.name == "MXFP4"
     assert_runs_alike(quantised, plain)
 
 

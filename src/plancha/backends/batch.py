@@ -35,6 +35,15 @@ class Retention(Protocol):
     def margin(self) -> float: ...
 
 
+class State(NamedTuple):
+    """The pages that hold a sequence's recurrent state. A chunk at position 0 starts it afresh."""
+
+    pages: Sequence[int]
+    # Positions within the chunk, rising, each with pages for a copy of the state as it is there.
+    checkpoints: Sequence[tuple[int, Sequence[int]]] = ()
+    drafts: int = 0  # how many of the chunk's last tokens leave the state as it is
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
@@ -46,11 +55,18 @@ class Chunk:
     page_tables: Sequence[Sequence[int]]
     adapter: object = None  # from `prepare_adapter`
     retention: Retention | None = None
+    state: State | None = None  # if the model has recurrent layers
 
 
 def tables_of(pages: Sequence[int], groups: int) -> list[list[int]]:
     """Page tables for a chunk made by hand. Each of `pages` stands for one in every group."""
     return [[page * groups + group for page in pages] for group in range(groups)]
+
+
+def state_of(backend: "Backend", sequence: int = 0) -> State | None:
+    """A state for a chunk made by hand, in the pool's last pages."""
+    end = backend.pages - sequence * backend.state_pages
+    return State(list(range(end - backend.state_pages, end))) if backend.state_pages else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +156,10 @@ class Backend(Protocol):
         """Each layer group's, or None for full attention."""
 
     @property
+    def state_pages(self) -> int:
+        """How many one sequence's recurrent state takes."""
+
+    @property
     def layers(self) -> Sequence[Linear]:
         """Those that an adapter may change. The last makes the logits."""
 
@@ -147,6 +167,11 @@ class Backend(Protocol):
         """Take an update for each of the layers. Any thread may call this."""
 
     def run(self, batch: Batch) -> list[Sample]: ...
+
+
+class RecurrentBackend(Backend, Protocol):
+    def accept_drafts(self, chunks: Sequence[Chunk]) -> None:
+        """Take each of the last step's states through those of its drafts that proved right."""
 
 
 @runtime_checkable

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from plancha import machine
 from plancha.backends.config import DeviceConfig
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
+from plancha.backends.sizing import OVERHEAD_BYTES
 from plancha.backends.torch import loader as torch_loader
 from plancha.capabilities import Feature, check
 from plancha.errors import ModelError
@@ -32,6 +33,13 @@ def usable_loaders(device: DeviceConfig, features: Sequence[Feature]) -> list[Lo
     if usable[0] is not candidates[0]:
         _warn_of_fallback(refusal)
     return usable
+
+
+def room_for_weights(loaders: Sequence[Loader], device: DeviceConfig) -> int | None:
+    """In bytes. It is None unless all of them have to be in this machine's memory."""
+    if torch_loader in loaders or device.is_split or device.offload_dir:
+        return None
+    return machine.available_memory() - OVERHEAD_BYTES
 
 
 def load_backend(

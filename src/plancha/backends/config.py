@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os import PathLike
 
 from plancha.capabilities import Feature, FromBackend, FromSetting
 from plancha.flags import PartConfig, flag, whole
@@ -49,6 +50,12 @@ class DeviceConfig(PartConfig):
         metavar="auto|default|FILE",
         page="measuring.md#schedules-plancha-tune",
     )
+    offload_dir: str | PathLike[str] | None = flag(
+        None,
+        "Keep experts and per-layer embeddings in a mapped file here, not in memory.",
+        metavar="FOLDER",
+        page="memory.md#models-larger-than-the-memory",
+    )
     pipeline_parallel_size: int = flag(
         1, "Workers that share the layers out.", rule=whole(1, 256), page=_SPLIT_PAGE
     )
@@ -79,6 +86,8 @@ class DeviceConfig(PartConfig):
             yield Feature(name, [FromBackend.WORKERS], [FromSetting.SPLIT])
         if self.ray_address:
             yield Feature("ray_address", [FromSetting.SPLIT])
+        if self.offload_dir:
+            yield Feature("offload_dir", [FromBackend.MAPPED_WEIGHTS])
         if self.instruction_set:
             yield Feature("instruction_set", [FromBackend.NATIVE_KERNELS])
         if self.schedule not in ("auto", "default"):

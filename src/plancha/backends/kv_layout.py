@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from plancha.errors import ModelError
+from plancha.graph.nodes import Graph
+
 if TYPE_CHECKING:
     from plancha.backends.calibration import Calibration
 
@@ -39,3 +42,14 @@ class KvLayout:
     policy: str = "full"
     calibration: "Calibration | None" = None
     is_tapped: bool = False  # whether a step's queries, keys and values can be read after it
+
+    def check(self, graph: Graph) -> None:
+        """Refuse what cannot apply to the model."""
+        if self.policy != "full" and graph.is_recurrent:
+            raise ModelError(f"kv_policy {self.policy} cannot be used with recurrent layers")
+        if self.policy in ("h2o", "infinigen") and any(each.window for each in graph.states):
+            raise ModelError(f"kv_policy {self.policy} cannot be used with sliding-window layers")
+        if self.is_tapped and len({(each.kv_heads, each.head_dim) for each in graph.states}) != 1:
+            raise ModelError("kv_statistics needs attention layers whose heads are all alike")
+        if self.calibration:
+            self.calibration.check_layer_count(len(graph.states))

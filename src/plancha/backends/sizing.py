@@ -27,6 +27,8 @@ class Needs(NamedTuple):
     page_bytes: int
     slow_page_bytes: int = 0
     working_bytes: int = 0
+    state_pages: int = 0  # of each sequence
+    mappable_bytes: int = 0  # of the weights
 
 
 class Room(NamedTuple):
@@ -47,15 +49,18 @@ def size_pool(
     kv_bytes = workload.kv_cache_memory_bytes
     if spare < (kv_bytes or needs.page_bytes):
         others = f", beside other models' {format_bytes(room.promised)}" if room.promised else ""
+        would_fit = spare + needs.mappable_bytes >= (kv_bytes or needs.page_bytes)
+        advice = "; with offload_dir it would run, slowly, from the disk" * would_fit
         raise ModelError(
             f"the weights ({format_bytes(needs.weight_bytes)}), "
             f"the KV cache ({format_bytes(kv_bytes or needs.page_bytes)}) and working space "
             f"({format_bytes(working)}) do not fit the {format_bytes(available)} "
-            f"of memory that is available{others}"
+            f"of memory that is available{others}{advice}"
         )
 
     def pages_for(tokens: int) -> int:
-        return workload.pages_needed(windows, tokens, workload.step_tokens, PAGE_TOKENS)
+        paged = workload.pages_needed(windows, tokens, workload.step_tokens, PAGE_TOKENS)
+        return paged + needs.state_pages
 
     context_pages = pages_for(context)
     if kv_bytes is None:
@@ -89,3 +94,5 @@ def log_memory(needs: Needs, formats: Iterable[str], backend: Backend, context: 
         backend.pages // len(backend.windows) * PAGE_TOKENS,
         context,
     )
+    if size := needs.state_pages * needs.page_bytes:
+        logger.info("Recurrent state: %s of that cache for each sequence", format_bytes(size))

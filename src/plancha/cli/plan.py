@@ -133,7 +133,11 @@ def plan(
                 setups += _measure(generator, options, memory)
             del generator  # so that the next has its memory
     longest = math.ceil(max(len(job.prompt) + job.output for job in jobs) / CpuBackend.page_tokens)
-    if not (setups := [each for each in setups if each.replica.pages >= longest]):
+    if not (
+        setups := [
+            each for each in setups if each.replica.pages - each.replica.state_pages >= longest
+        ]
+    ):
         raise PlanchaError("the longest request does not fit a replica's KV cache; raise --memory")
 
     targets = Targets(slo_ttft, slo_tpot)
@@ -159,11 +163,12 @@ def _measure(
     allowed = options["threads"] or topology.default_threads()
     # The simulation has one page table, and so frees no sliding layer's pages.
     page_bytes = backend.page_bytes * len(backend.windows)
+    state_pages = math.ceil(backend.state_pages / len(backend.windows))
     schedules = (replace(backend.schedule, thread_percent=percent) for percent in (100, 50, 25))
     for threads, schedule in {each.threads(allowed): each for each in schedules}.items():
         backend.use(schedule)
         pages = (memory or backend.kv_bytes * threads // allowed) // page_bytes
-        replica = Replica(StepModel.measure(engine), pages)
+        replica = Replica(StepModel.measure(engine), pages, state_pages=state_pages)
         yield Setup(
             options["quantization"], options["kv_cache_dtype"], threads, page_bytes, replica
         )

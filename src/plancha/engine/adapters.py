@@ -81,7 +81,8 @@ def _fit(source: str, updates: dict[str, Update], layers: Sequence[Linear]) -> l
         )
 
     def fit(layer: Linear) -> LowRank | None:
-        name, rows, outputs = layer.name, range(layer.weight.rows), layer.weight.rows
+        name, outputs = layer.name, layer.weight.rows
+        rows: Sequence[int] = range(outputs)
         if layer.fused and _bare(layer.fused_name) in by_name:
             name, rows, outputs = layer.fused
         if not (update := by_name.get(_bare(name))):
@@ -89,7 +90,7 @@ def _fit(source: str, updates: dict[str, Update], layers: Sequence[Linear]) -> l
         shape, wanted = (update.up.rows, update.down.columns), (outputs, layer.weight.columns)
         if shape != wanted:
             raise ModelError(f"{source} is for another model: {name} is {shape}, not {wanted}")
-        down, up = update.down.values(), update.up.values()[rows] * np.float32(update.scale)
+        down, up = update.down.values(), update.up.values()[list(rows)] * np.float32(update.scale)
         if not (np.isfinite(down).all() and np.isfinite(up).all()):
             raise ModelError(f"{source} has values in {name} that are not finite")
         order = layer.weight.column_order
@@ -100,4 +101,4 @@ def _fit(source: str, updates: dict[str, Update], layers: Sequence[Linear]) -> l
 
 def _bare(name: str) -> str:
     """A layer's name without those of the wrappers that a model may have been trained in."""
-    return re.sub(r"^((model|language_model|transformer)\.)+", "", name)
+    return re.sub(r"^((model|language_model|transformer|backbone)\.)+", "", name)

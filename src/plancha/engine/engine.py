@@ -7,7 +7,16 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Pipeline, Sample, Tapped
+from plancha.backends.batch import (
+    Backend,
+    Batch,
+    Chunk,
+    LogitsRequest,
+    Pipeline,
+    RecurrentBackend,
+    Sample,
+    Tapped,
+)
 from plancha.engine.adapters import AdapterCache
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.inputs import InputProcessor, RequestSpec
@@ -17,6 +26,7 @@ from plancha.engine.policies import ByLag, ByPriority, FirstComeFirstServed
 from plancha.engine.request import Output, Request
 from plancha.engine.scheduler import Plan, Scheduler
 from plancha.engine.speculation.speculator import Speculator, verify
+from plancha.engine.states import plan_state
 from plancha.engine.statistics import MAX_TOKENS, Statistics
 from plancha.kv.manager import KvCacheManager
 
@@ -180,7 +190,10 @@ class Engine:
             tokens = request.tokens[request.computed : end] + drafts
             adapter = request.adapter and request.adapter.prepared
             tables = [table.pages for table in request.tables]
-            chunks.append(Chunk(tokens, request.computed, tables, adapter, request.retention))
+            state = plan_state(self.cache, request, end, len(drafts))
+            chunks.append(
+                Chunk(tokens, request.computed, tables, adapter, request.retention, state)
+            )
             launch.scheduled.append(_Scheduled(request, end, len(own), drafts, request.preemptions))
             launch.tokens += len(tokens)
         return Batch(chunks, wanted, plan.page_copies)
@@ -189,6 +202,7 @@ class Engine:
         samples, outputs, at = launch.results(), [], 0
         self.step_tokens, self._step_seconds = launch.tokens, time.monotonic() - launch.started
         self._pacer.observe(launch.tokens, self._step_seconds)
+        drafted_ends: dict[Request, int] = {}
         for request, end, count, drafts, preemptions in launch.scheduled:
             first, at = at, at + count + len(drafts)
             if request.preemptions != preemptions:  # since it was launched
@@ -198,7 +212,9 @@ class Engine:
                     outputs.append(output)
             if drafts and (accepted := verify(request, drafts, samples[first + count : at])):
                 outputs += accepted
-                self.cache.commit(request, end + len(accepted))
+                drafted_ends[request] = end + len(accepted)
+        if drafted_ends:
+            self._commit_drafts(launch, drafted_ends)
         if self.speculator and launch.may_draft:
             drafted = {each.request: (each.end, each.drafts) for each in launch.scheduled}
             self.speculator.observe(drafted, self._step_seconds)
@@ -206,6 +222,17 @@ class Engine:
             self._follow_up(output.request)
         self.cache.flush_events()
         return outputs
+
+    def _commit_drafts(self, launch: _Launch, ends: dict[Request, int]) -> None:
+        if self.backend.state_pages:
+            chunks = []
+            for request, start, *_ in launch.scheduled:
+                end, tables = ends.get(request, start), [each.pages for each in request.tables]
+                state = plan_state(self.cache, request, end)
+                chunks.append(Chunk(request.tokens[start:end], start, tables, state=state))
+            cast(RecurrentBackend, self.backend).accept_drafts(chunks)
+        for request, end in ends.items():
+            self.cache.commit(request, end)
 
     def _follow_up(self, request: Request) -> None:
         if request.finish_reason:

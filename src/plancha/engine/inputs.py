@@ -68,6 +68,7 @@ class InputProcessor:
             penalised = pack_tokens(set(tokens)) if params.repetition_penalty != 1 else b""
             seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
             prompt_scores: list[Sample] = []
+            first_turn = self._first_turn(tokens) if self._cache.state_pages else 0
             yield [
                 Request(
                     tokens.copy(),
@@ -75,6 +76,7 @@ class InputProcessor:
                     root=root,
                     retention=self._cache.retention_for(len(tokens)),
                     priority=spec.priority,
+                    first_turn=first_turn,
                     params=params,
                     sampling=replace(sampling, seed=(int(seed) + choice) % 2**64),
                     prompt_length=len(tokens),
@@ -94,6 +96,11 @@ class InputProcessor:
             [prompt], RequestSpec(SamplingParams(max_tokens=0, seed=0), **spec)
         )
         return PoolingRequest(**vars(request), first_pooled=0 if mean else len(prompt) - 1)
+
+    def _first_turn(self, tokens: list[int]) -> int:
+        """A message ends with the token that would end a reply. Some templates open with one."""
+        ends = (at for at, token in enumerate(tokens) if token in self.end_tokens)
+        return next((at for at in ends if at >= self._cache.pool.page_tokens), 0)
 
     def _root(self, spec: RequestSpec) -> PageHash:
         adapter = spec.adapter

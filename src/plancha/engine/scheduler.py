@@ -65,6 +65,7 @@ class Scheduler(Generic[S]):
 
     def remove(self, sequence: S) -> None:
         """Forget a sequence, if it is still here. Not between `schedule` and `commit`."""
+        self.cache.expect(sequence, is_coming=False)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         elif sequence in self.loading:
@@ -132,6 +133,7 @@ class Scheduler(Generic[S]):
 
     def _enqueue(self, sequence: S) -> None:
         uncached = len(sequence.tokens) - self.cache.lookup(sequence).length
+        self.cache.expect(sequence)
         self.waiting.add(
             sequence, self.key(sequence), (sequence.priority, uncached, sequence.order)
         )
@@ -208,7 +210,7 @@ class Scheduler(Generic[S]):
         load = self.cache.plan_load(sequence, match)
         # A load could write over a page that this step has yet to copy.
         cannot_load = load and (plan.page_copies or len(self.loading) >= MAX_LOADS)
-        if cannot_load or self._is_about_to_be_cached(sequence, match.length, plan):
+        if cannot_load or self._is_about_to_be_cached(sequence, match, plan):
             plan.passed_over.add(sequence)
             return False
         self.waiting.remove(sequence)
@@ -234,8 +236,11 @@ class Scheduler(Generic[S]):
             return None
         return match
 
-    def _is_about_to_be_cached(self, sequence: S, position: int, plan: Plan[S]) -> bool:
-        """Whether this step, or a load, reaches `position` for a prompt that is the same so far."""
+    def _is_about_to_be_cached(self, sequence: S, match: Match, plan: Plan[S]) -> bool:
+        """Whether this step, or a load, passes the match for a prompt that is the same so far."""
+        if any(self.cache.awaits_checkpoint(sequence, match, other) for other in plan.prompts):
+            return True
+        position = match.paged_length
         if position >= min(len(sequence.tokens) - 1, self.cache.shareable(sequence)):
             return False
         spans: Iterable[tuple[S, int, int]] = [

@@ -16,14 +16,18 @@ class LayerGroup(NamedTuple):
 def layer_groups(graph: Graph) -> list[LayerGroup]:
     """Those of full attention come first. Every part of a split model finds the same groups.
 
-    None is larger than the rarest kind of layer, so that all fill about the same size of page.
+    None holds more than the smallest kind of layer, so that all fill about the same size of page.
     """
     kinds: dict[int | None, list[int]] = defaultdict(list)
     for layer, state in enumerate(graph.states):
         kinds[state.window].append(layer)
-    size, groups = min(map(len, kinds.values()), default=0), []
+    sizes = {
+        window: sum(graph.states[at].kv_heads * graph.states[at].head_dim for at in layers)
+        for window, layers in kinds.items()
+    }
+    groups = []
     for window in sorted(kinds, key=lambda window: window or 0):
-        count = -(-len(kinds[window]) // size)
+        count = min(-(-sizes[window] // min(sizes.values())), len(kinds[window]))
         # Dealt out in turn, so that each stage of a pipeline has a like share of every group.
         groups += [LayerGroup(window, kinds[window][first::count]) for first in range(count)]
     return groups or [LayerGroup(None, [])]

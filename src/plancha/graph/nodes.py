@@ -9,7 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plancha.errors import ModelError
-from plancha.graph.layers import Activation, AttentionState, Experts, Linear, Norm, Rope
+from plancha.graph.layers import (
+    Activation,
+    AttentionState,
+    Convolution,
+    Experts,
+    Index,
+    Linear,
+    NgramHash,
+    Norm,
+    Recurrence,
+    Rope,
+)
 from plancha.weights.tensor import Tensor
 
 
@@ -38,7 +49,7 @@ class Node:
 
     @property
     def state(self) -> AttentionState | None:
-        """What it keeps from one step to the next."""
+        """The attention whose keys and values it stores."""
         return None
 
     @property
@@ -88,9 +99,75 @@ class Embed(Node):
 
 
 @dataclass(eq=False)
+class TokenNumbers(Node):
+    """Every column is 1 + the token's id, so that a state's zeros stand for no token."""
+
+    out: Value
+
+
+@dataclass(eq=False)
+class EmbedNgrams(RowWise):
+    """The heads' rows, side by side. The history has token numbers, the latest first."""
+
+    history: Value
+    table: Tensor
+    hashing: NgramHash
+    out: Value
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.table]
+
+
+@dataclass(eq=False)
 class Add(RowWise):
     x: Value
     y: Value
+    out: Value
+
+
+@dataclass(eq=False)
+class Multiply(RowWise):
+    """Each column of the gate, or its sigmoid, multiplies an equal run of x's columns."""
+
+    x: Value
+    gate: Value
+    is_sigmoid: bool
+    out: Value
+
+
+@dataclass(eq=False)
+class Scale(RowWise):
+    x: Value
+    factor: float
+    out: Value
+
+
+@dataclass(eq=False)
+class Cap(RowWise):
+    """limit * tanh(x / limit)."""
+
+    x: Value
+    limit: float
+    out: Value
+
+
+@dataclass(eq=False)
+class SignedRoot(RowWise):
+    """sign(x) * sqrt(max(|x|, floor))."""
+
+    x: Value
+    floor: float
+    out: Value
+
+
+@dataclass(eq=False)
+class Join(RowWise):
+    """Each head has its columns of x, and then those of y."""
+
+    x: Value
+    y: Value
+    heads: int
     out: Value
 
 
@@ -125,11 +202,24 @@ class Project(RowWise):
 
 
 @dataclass(eq=False)
+class ProjectHeads(RowWise):
+    """Each head has a matrix of its own. If that is narrower, it takes the head's last columns."""
+
+    x: Value
+    weights: list[Tensor]
+    out: Value
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return self.weights
+
+
+@dataclass(eq=False)
 class MixExperts(RowWise):
     x: Value
     scores: Value  # the router's
     experts: Experts
-    add_to: Value
+    add_to: Value | None
     out: Value
 
     @property
@@ -171,6 +261,50 @@ class Attend(Node):
 
 
 @dataclass(eq=False)
+class ChooseKeys(Node):
+    """Stores the index's keys, and decides what each token sees in the layer's coming `Attend`."""
+
+    has_effects = True
+
+    queries: Value
+    keys: Value
+    index: Index
+    layer: int
+
+
+@dataclass(eq=False)
+class AttendAgain(RowWise):
+    """Attends to what an earlier layer has stored. It reads no other row, so it is row-wise."""
+
+    queries: Value
+    attention: AttentionState
+    layer: int
+    out: Value
+
+
+class Recurrent(Node):
+    """It has a state of a fixed size for each sequence, which every token changes."""
+
+    has_effects = True
+
+
+@dataclass(eq=False)
+class Convolve(Recurrent):
+    x: Value
+    convolution: Convolution
+    out: Value
+
+
+@dataclass(eq=False)
+class Recur(Recurrent):
+    x: Value
+    steps: Value
+    strengths: Value | None
+    rule: Recurrence
+    out: Value
+
+
+@dataclass(eq=False)
 class Select(Node):
     """Keeps the rows whose logits are wanted. No later node reads an earlier value."""
 
@@ -198,6 +332,10 @@ class Graph:
     def matrices(self) -> list[Tensor]:
         """In the order of their first use."""
         return list(dict.fromkeys(each for node in self.nodes for each in node.matrices))
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(node, Recurrent) for node in self.nodes)
 
     def with_nodes(self, nodes: list[Node]) -> "Graph":
         return replace(self, nodes=nodes)

@@ -1,9 +1,23 @@
 """The operations in which models are written. Each records nodes, and computes nothing."""
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from plancha.graph import nodes
-from plancha.graph.layers import Activation, AttentionState, Experts, Linear, Norm, Rope
+from plancha.graph.layers import (
+    Activation,
+    AttentionState,
+    Convolution,
+    Experts,
+    Index,
+    Linear,
+    NgramHash,
+    Norm,
+    Recurrence,
+    Rope,
+)
 from plancha.graph.nodes import Graph, Node, Value
 from plancha.weights.tensor import Tensor
 
@@ -23,8 +37,43 @@ class Ops:
     def embed_positions(self, table: Tensor) -> Value:
         return self._record(nodes.Embed(table, 1.0, True, Value(table.columns)))
 
+    def embed_ngrams(self, table: Tensor, hashing: NgramHash) -> Value:
+        """A convolution that only delays remembers the tokens, as it would any other state."""
+        length = len(hashing.multipliers)
+        delays = Convolution(
+            np.eye(length, dtype=np.float32)[::-1], np.zeros(length, np.float32), False
+        )
+        history = self.convolve(self._record(nodes.TokenNumbers(Value(length))), delays)
+        out = Value(len(hashing.heads) * table.columns)
+        return self._record(nodes.EmbedNgrams(history, table, hashing, out))
+
     def add(self, x: Value, y: Value) -> Value:
         return self._record(nodes.Add(x, y, Value(x.width)))
+
+    def multiply(self, x: Value, gate: Value, *, sigmoid: bool = False) -> Value:
+        """The gate has a column for each of x's, or for each equal run of them."""
+        return self._record(nodes.Multiply(x, gate, sigmoid, Value(x.width)))
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self._record(nodes.Scale(x, factor, Value(x.width)))
+
+    def cap(self, x: Value, limit: float) -> Value:
+        """limit * tanh(x / limit)."""
+        return self._record(nodes.Cap(x, limit, Value(x.width)))
+
+    def signed_root(self, x: Value, floor: float) -> Value:
+        return self._record(nodes.SignedRoot(x, floor, Value(x.width)))
+
+    def columns(self, x: Value, wanted: Iterable[int]) -> Value:
+        order = np.fromiter(wanted, np.int32)
+        return self._record(nodes.GatherColumns(x, order, Value(len(order))))
+
+    def repeat(self, x: Value, times: int) -> Value:
+        return self.columns(x, [*range(x.width)] * times)
+
+    def join(self, x: Value, y: Value, heads: int) -> Value:
+        """Each head has its columns of x, and then those of y."""
+        return self._record(nodes.Join(x, y, heads, Value(x.width + y.width)))
 
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._record(nodes.Normalise(x, norm, Value(x.width)))
@@ -39,8 +88,19 @@ class Ops:
         """activation(gate(x)) * up(x)."""
         return self._project(x, up, activation=activation, gate=self._project(x, gate))
 
-    def experts(self, x: Value, experts: Experts, add_to: Value) -> Value:
-        scores = self._project(x, experts.router)
+    def linear_by_head(self, x: Value, weights: Sequence[Tensor]) -> Value:
+        """If a head is wider than its matrix, its last columns are taken."""
+        out = Value(sum(weight.rows for weight in weights))
+        return self._record(nodes.ProjectHeads(x, list(weights), out))
+
+    def experts(
+        self,
+        x: Value,
+        experts: Experts,
+        add_to: Value | None = None,
+        routed_by: Value | None = None,
+    ) -> Value:
+        scores = self._project(routed_by or x, experts.router)
         return self._record(nodes.MixExperts(x, scores, experts, add_to, Value(x.width)))
 
     def rope(self, x: Value, rope: Rope) -> Value:
@@ -54,6 +114,25 @@ class Ops:
         layer, out = len(self._states), Value(queries.width)
         self._states.append(state)
         return self._record(nodes.Attend(queries, keys, values, state, layer, out))
+
+    def choose_keys(self, queries: Value, keys: Value, index: Index) -> None:
+        """For the next `attend`, whose state has this index."""
+        self._nodes.append(nodes.ChooseKeys(queries, keys, index, len(self._states)))
+
+    def attend_again(self, queries: Value, state: AttentionState) -> Value:
+        """Attend to what an earlier `attend` has stored."""
+        layer = self._states.index(state)
+        return self._record(nodes.AttendAgain(queries, state, layer, Value(queries.width)))
+
+    def convolve(self, x: Value, convolution: Convolution) -> Value:
+        return self._record(nodes.Convolve(x, convolution, Value(x.width)))
+
+    def recur(
+        self, x: Value, steps: Value, rule: Recurrence, strengths: Value | None = None
+    ) -> Value:
+        """The gated delta rule if there are strengths, and otherwise Mamba-2."""
+        out = Value(rule.heads * rule.value_dim)
+        return self._record(nodes.Recur(x, steps, strengths, rule, out))
 
     def select(self, x: Value) -> Value:
         """Keep the rows whose logits are wanted. Earlier values may not be used after this."""

@@ -10,6 +10,7 @@ from plancha.graph.layers import Linear
 from plancha.graph.nodes import (
     Add,
     Attend,
+    AttendAgain,
     Embed,
     Graph,
     MixExperts,
@@ -62,6 +63,13 @@ class AllGather(Collective):
 def share(count: int, rank: int, size: int, unit: int = 1) -> range:
     """The first rank gets the least, as it also has the embedding and the head."""
     return range(count * rank // size * unit, count * (rank + 1) // size * unit)
+
+
+def check_splittable(graph: Graph) -> None:
+    if graph.is_recurrent:
+        raise ModelError("a model with recurrent layers cannot be split over workers")
+    if any(isinstance(node, AttendAgain) for node in graph.nodes):
+        raise ModelError("a model whose layers share keys and values cannot be split over workers")
 
 
 def cut_stage(graph: Graph, stage: int, stages: int) -> Graph:

@@ -6,7 +6,7 @@ All groups draw on one pool. A sliding group frees the pages that its window has
 
 import hashlib
 from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from plancha.kv.config import CacheConfig
@@ -30,6 +30,8 @@ class Match:
     length: int
     shared: list[list[int]]  # each group's whole pages
     partial: list[int]  # each group's page whose start is to be copied, unless there are none
+    paged_length: int  # that the keys and values have, even if no recurrent state has it
+    checkpoint: list[int] = field(default_factory=list)  # the pages of that state
 
 
 def pages_needed(windows: Windows, context: int, step_tokens: int, page_tokens: int) -> int:
@@ -43,6 +45,9 @@ def pages_needed(windows: Windows, context: int, step_tokens: int, page_tokens: 
 
 class KvCacheManager:
     """Its methods belong to the engine's thread, unless they say otherwise."""
+
+    state_pages = 0  # that each sequence holds, beside its page tables
+    recomputed = 0  # tokens whose keys and values were cached, but whose recurrent state was not
 
     def __init__(
         self,
@@ -92,11 +97,25 @@ class KvCacheManager:
         """How many of its tokens the cache may supply."""
         return min(sequence.first_wanted, self.shareable(sequence))
 
+    def expect(self, sequence: Sequence, *, is_coming: bool = True) -> None:
+        """Hear that a sequence has begun to wait, or that it has left without starting."""
+
+    def awaits_checkpoint(self, sequence: Sequence, match: Match, other: Sequence) -> bool:
+        """Whether another prompt is on its way to a state from which this one could start."""
+        return False
+
+    def plan_checkpoints(self, sequence: Sequence, end: int) -> list[tuple[int, list[int]]]:
+        """Where a step up to `end` is to save its recurrent state, and in which pages."""
+        return []
+
     def lookup(self, sequence: Sequence) -> Match:
-        """A full group must have every page of the prefix, and a sliding one its last window."""
         if not sequence.tables:
             [sequence.tables] = self.new_tables(sequence.tokens, sequence.root, 1)
-        tables, size, limit = sequence.tables, self._size, self.reusable(sequence)
+        return self._match(sequence, self.reusable(sequence))
+
+    def _match(self, sequence: Sequence, limit: int) -> Match:
+        """A full group must have every page of the prefix, and a sliding one its last window."""
+        tables, size = sequence.tables, self._size
         cached, whole = self.pool.index.pages, limit // size
         for table in tables:
             table.hash_pages(sequence.tokens, whole)
@@ -115,33 +134,32 @@ class KvCacheManager:
         following = tuple(sequence.tokens[start : min(start + size, limit)])
         found = [self.pool.index.best_match(table.parent(whole), following) for table in tables]
         rest = min(length for length, _ in found)
-        return Match(start + rest, shared, [page for _, page in found] if rest else [])
+        return Match(
+            start + rest, shared, [page for _, page in found] if rest else [], start + rest
+        )
 
     def pages_to_start(self, sequence: Sequence, match: Match, end: int) -> int:
         """How many available pages it would take, to compute from a match up to `end`."""
         counts = (self._count(sequence, table, match.length, end) for table in sequence.tables)
-        return sum(counts) - sum(map(len, match.shared)) + self._revived(match)
+        own = sum(counts) - sum(map(len, match.shared)) + self.state_pages
+        return own + self._revived(match)
 
     def own_pages(self, sequence: Sequence) -> int:
         """How many would become available by releasing it."""
         references = self.pool.references
-        return sum(references[page] == 1 for table in sequence.tables for page in table.pages)
+        paged = sum(references[page] == 1 for table in sequence.tables for page in table.pages)
+        return paged + len(sequence.state)
 
     def claim(self, sequence: Sequence, match: Match) -> list[tuple[int, int]]:
         """Start from a match that fits. Returns copies to make before any page is written."""
-        pool, copies = self.pool, []
         for page in self._hold(match):
-            pool.eviction.hit(page)
+            self.pool.eviction.hit(page)
         for table, shared in zip(sequence.tables, match.shared, strict=True):
             table.pages, table.saved = shared, 0
             table.reused = table.published = len(shared)
-        # Each is held until its turn, so that no earlier group's copy lands on it.
-        for source in match.partial:
-            pool.hold(source)
-        for table, source in zip(sequence.tables, match.partial, strict=False):
-            pool.drop(source, match.length)
-            table.pages.append(pool.allocate())
-            copies.append((source, table.pages[-1]))
+        copies = self._copy(match.partial, match.length)
+        for table, (_, page) in zip(sequence.tables, copies, strict=False):
+            table.pages.append(page)
         sequence.computed = match.length
         return copies
 
@@ -191,8 +209,10 @@ class KvCacheManager:
         """A search of the tiers for what follows a match, if that is worth it and there is room."""
         if not self.tiers or (sequence.loadable is not None and match.length >= sequence.loadable):
             return None
-        load = self.tiers.plan_load(sequence, match.length, self.reusable(sequence))
-        fits = load and sum(load.page_counts()) + self._revived(match) <= self.pool.available
+        load = self._new_load(self.tiers, sequence, match)
+        if not load.is_worth_starting():
+            return None
+        fits = sum(load.page_counts()) + self._revived(match) <= self.pool.available
         return load if fits else None
 
     def start_load(self, load: Load, match: Match, token_seconds: float) -> None:
@@ -206,7 +226,7 @@ class KvCacheManager:
         pool, sequence = self.pool, load.sequence
         is_complete, ends = load.future.done(), load.stop()
         held = load.prefix
-        for table, targets in zip(sequence.tables, load.targets, strict=True):
+        for table, targets in zip(sequence.tables, load.targets, strict=False):
             for page in targets:
                 is_loaded = page in ends
                 held.append(self._list(sequence, table, page, ends[page]) if is_loaded else page)
@@ -216,6 +236,19 @@ class KvCacheManager:
         length = self.lookup(sequence).length
         self.restored += max(0, length - load.cached)
         sequence.loadable = length if is_complete else load.limit
+
+    def _new_load(self, tiers: Tiers, sequence: Sequence, match: Match) -> Load:
+        return Load(tiers, sequence, match.length, self.reusable(sequence))
+
+    def _copy(self, sources: list[int], length: int) -> list[tuple[int, int]]:
+        """Each is held until its turn, so that no earlier copy lands on it."""
+        copies = []
+        for source in sources:
+            self.pool.hold(source)
+        for source in sources:
+            self.pool.drop(source, length)
+            copies.append((source, self.pool.allocate()))
+        return copies
 
     def _count(self, sequence: Sequence, table: PageTable, computed: int, end: int) -> int:
         """A table's length for a step. A prompt takes what it can at once, to be sure of it."""

@@ -87,6 +87,13 @@ class PagePool:
                 self.watcher.stored(listing, root)
         return page
 
+    def discard(self, page: int) -> None:
+        """Take a page out of the cache, unless it is held."""
+        if not self.references[page]:
+            self.index.discard(page)
+            self.eviction.discard(page)
+            self._blank.append(page)
+
     def lend(self, parent: PageHash, tokens: Tokens, memory: Callable[[int], memoryview]) -> bytes:
         """A copy of the cached page that starts with these tokens, if any. For any thread.
 

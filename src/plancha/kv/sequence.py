@@ -22,6 +22,10 @@ class Sequence:
     preemptions: int = 0
     is_deferred: bool = False  # whether it must sit out, as its next token's mask is not ready
 
+    # These are for a model with recurrent layers.
+    state: list[int] = field(default_factory=list)  # the pages that hold it, as of `computed`
+    first_turn: int = 0  # where its first message ends, which is usually the system's
+
     source: Address | None = None  # the peer that is said to have its prompt's pages
     is_handed_on: bool = False  # whether a peer will come for them
     loadable: int | None = None  # the most tokens that the tiers can supply, once searched

@@ -61,15 +61,6 @@ class Tiers:
             if tier:
                 tier.close()
 
-    def plan_load(self, sequence: Sequence, cached: int, limit: int) -> "Load | None":
-        """None if nothing between the two positions could be found."""
-        size = sequence.tables[0].page_tokens
-        load = Load(self, sequence, cached, limit)
-        is_stored = (self.disk or self.host) and (
-            (cached // size + 1) * size <= load.shareable or cached < sequence.paused_at
-        )
-        return load if cached < limit and (is_stored or load.is_worth_asking(cached)) else None
-
     def save(self, sequence: Sequence) -> None:
         """Save the full pages that a running sequence has gained."""
         if sequence.paused_at and self.disk:
@@ -150,6 +141,14 @@ class Load:
         self._lock = threading.Lock()
         self._is_stopped = False
 
+    def is_worth_starting(self) -> bool:
+        """Whether anything between its two positions could be found."""
+        cached, tiers = self.cached, self.tiers
+        is_stored = (tiers.disk or tiers.host) and (
+            (self._first + 1) * self._size <= self.shareable or cached < self.sequence.paused_at
+        )
+        return cached < self.limit and bool(is_stored or self.is_worth_asking(cached))
+
     def is_worth_asking(self, position: int) -> bool:
         least = 1 if self.sequence.source or self.sequence.loadable else _WORTH_ASKING * self._size
         return self.tiers.peers is not None and self.limit - position >= least
@@ -183,10 +182,19 @@ class Load:
                 reached = self._load_stored(group, start, limit)
                 if self.is_worth_asking(reached) or (group and reached < limit):
                     reached = max(reached, self._fetch(group, reached, limit, page_seconds))
-                if (limit := min(limit, reached)) <= self.cached:
+                limit = (
+                    min(limit, reached)
+                    if group
+                    else self._usable(min(limit, reached), page_seconds)
+                )
+                if limit <= self.cached:
                     return
         except Exception:
             logger.exception("Cached pages could not be loaded, and will be computed")
+
+    def _usable(self, reached: int, page_seconds: float) -> int:
+        """How much of the first group's prefix a sequence could start from."""
+        return reached
 
     def _load_stored(self, group: int, position: int, limit: int) -> int:
         """Returns the position up to which the host and the disk had pages."""

@@ -1,15 +1,17 @@
 """The parts that architectures share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from plancha.errors import ModelError
 from plancha.graph.layers import (
     GELU_TANH,
+    RELU_SQUARED,
     SILU,
     Activation,
     AttentionState,
-    Experts,
     Linear,
     Norm,
     Rope,
@@ -18,15 +20,47 @@ from plancha.graph.nodes import Value
 from plancha.graph.ops import Ops
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings
+from plancha.weights.tensor import Tensor
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 
-_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_new": GELU_TANH, "gelu_pytorch_tanh": GELU_TANH}
+_ACTIVATIONS = {
+    "silu": SILU,
+    "swish": SILU,
+    "gelu_new": GELU_TANH,
+    "gelu_pytorch_tanh": GELU_TANH,
+    "relu2": RELU_SQUARED,
+}
 
 
 def read_activation(config: Settings, key: str) -> Activation:
     config.expect(key, *_ACTIVATIONS)
     return _ACTIVATIONS[config.text(key)]
+
+
+def unweighted_norm(width: int, epsilon: float) -> Norm:
+    return Norm(Tensor.holding("ones", np.ones(width, np.float32)), epsilon)
+
+
+class Block(Protocol):
+    def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value: ...
+
+
+@dataclass(frozen=True)
+class Residual:
+    """x + scale * after(block(before(x)))."""
+
+    before: Norm | None
+    block: Block
+    after: Norm | None = None
+    scale: float = 1.0
+
+    def __call__(self, ops: Ops, x: Value) -> Value:
+        normed = ops.norm(x, self.before) if self.before else x
+        if not self.after and self.scale == 1:
+            return self.block(ops, normed, add_to=x)
+        y = self.block(ops, normed)
+        return ops.add(x, ops.scale(ops.norm(y, self.after) if self.after else y, self.scale))
 
 
 @dataclass(frozen=True)
@@ -69,14 +103,31 @@ class Attention:
     state: AttentionState
     rope: Rope | None = None
     head_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys
+    gate: Linear | None = None  # its sigmoid multiplies each head, or each of their dimensions
+    query_rope: Rope | None = None  # if it is not the keys'
 
     def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
         queries, keys, values = (ops.linear(x, each) for each in (self.query, self.key, self.value))
+        gate = self.gate and ops.linear(x, self.gate)
         if self.head_norms:
             queries, keys = map(ops.norm, (queries, keys), self.head_norms)
         if self.rope:
-            queries, keys = ops.rope(queries, self.rope), ops.rope(keys, self.rope)
-        return ops.linear(ops.attend(queries, keys, values, self.state), self.output, add_to)
+            queries, keys = (
+                ops.rope(queries, self.query_rope or self.rope),
+                ops.rope(keys, self.rope),
+            )
+        y = ops.attend(queries, keys, values, self.state)
+        return ops.linear(ops.multiply(y, gate, sigmoid=True) if gate else y, self.output, add_to)
+
+
+class MlpNames(NamedTuple):
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+    gate_and_up: str = "gate_up_proj"
+
+
+USUAL_NAMES = MlpNames()
 
 
 @dataclass(frozen=True)
@@ -88,65 +139,35 @@ class GatedMlp:
 
     @classmethod
     def read(
-        cls, weights: Parameters, name: str, width: int, inner: int, activation: Activation
+        cls,
+        weights: Parameters,
+        name: str,
+        width: int,
+        inner: int,
+        activation: Activation,
+        roles: MlpNames = USUAL_NAMES,
     ) -> "GatedMlp":
-        halves = {f"{name}.gate_proj": range(inner), f"{name}.up_proj": range(inner, 2 * inner)}
-        weights.unfuse(f"{name}.gate_up_proj", halves, width)
-        gate, up = (weights.linear(half, inner, width) for half in halves)
-        return cls(gate, up, weights.linear(f"{name}.down_proj", width, inner), activation)
+        gate, up, down, both = (f"{name}.{role}" for role in roles)
+        weights.unfuse(both, {gate: range(inner), up: range(inner, 2 * inner)}, width)
+        halves = weights.linear(gate, inner, width), weights.linear(up, inner, width)
+        return cls(*halves, weights.linear(down, width, inner), activation)
 
     def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
         return ops.linear(ops.gated(x, self.gate, self.up, self.activation), self.down, add_to)
 
 
 @dataclass(frozen=True)
-class Mixture:
-    experts: Experts
+class PlainMlp:
+    up: Linear
+    down: Linear
+    activation: Activation
 
     @classmethod
-    def of(
-        cls,
-        weights: Parameters,
-        router: str,
-        mlps: Sequence[GatedMlp],
-        chosen: int,
-        *,
-        normalise: bool,
-    ) -> "Mixture":
-        if chosen > len(mlps):
-            raise weights.error(f"would choose {chosen} of {len(mlps)} experts")
-        layers = [[mlp.gate for mlp in mlps], [mlp.up for mlp in mlps], [mlp.down for mlp in mlps]]
-        for alike in layers:
-            matrices = [layer.weight for layer in alike]
-            if any(
-                m.format is not matrices[0].format or m.column_order is not None for m in matrices
-            ):
-                raise weights.error(
-                    "has experts in mixed formats or with reordered columns (desc_act)"
-                )
-        # The router is never quantised: it is tiny, and an error in it swaps a whole expert.
-        scores = Linear(
-            weights.tensor(f"{router}.weight", len(mlps), mlps[0].gate.weight.columns),
-            weights.bias(router, len(mlps)),
-        )
-        gates, ups, downs = layers
-        return cls(Experts(scores, gates, ups, downs, mlps[0].activation, chosen, normalise))
+    def read(
+        cls, weights: Parameters, name: str, width: int, inner: int, activation: Activation
+    ) -> "PlainMlp":
+        up = weights.linear(f"{name}.up_proj", inner, width)
+        return cls(up, weights.linear(f"{name}.down_proj", width, inner), activation)
 
-    def __call__(self, ops: Ops, x: Value, add_to: Value) -> Value:
-        return ops.experts(x, self.experts, add_to)
-
-
-def unstack_experts(
-    weights: Parameters, name: str, count: int, *, bare_are_transposed: bool = False
-) -> None:
-    """Give each expert tensors of its own, in a checkpoint that stacks them."""
-    for role in ("gate_proj", "up_proj", "gate_up_proj", "down_proj"):
-        for stored, suffix in {
-            "": ".weight",
-            ".weight": ".weight",
-            "_bias": ".bias",
-            ".bias": ".bias",
-        }.items():
-            name_of = f"{name}.{{}}.{role}{suffix}".format
-            transposed = bare_are_transposed and not stored
-            weights.unstack(f"{name}.{role}{stored}", count, name_of, transposed=transposed)
+    def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
+        return ops.linear(ops.activated(x, self.up, self.activation), self.down, add_to)

@@ -3,15 +3,11 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from plancha.graph.layers import Norm
-from plancha.graph.nodes import Value
-from plancha.graph.ops import Ops
-from plancha.models.blocks import Attention, Heads
+from plancha.models.blocks import Attention, Block, Heads, Residual
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
 from plancha.models.rope import build_rope, read_scaling
 from plancha.weights.settings import Settings
-from plancha.weights.tensor import Tensor
 
 
 class Gemma3(Llama):
@@ -31,6 +27,7 @@ class Gemma3(Llama):
         "vocab_size": 262_208,
     }
     unsupported = ("attn_logit_softcapping", "final_logit_softcapping")
+    norms_add_one = True
 
     def __init__(self, config: Settings, weights: Parameters, context: int | None) -> None:
         config = config.with_defaults(self.defaults)
@@ -52,25 +49,10 @@ class Gemma3(Llama):
             "rope_scaling": None,
         }
         super().__init__(config.with_changes(own), weights, context)
+        self.embedding_scale = self.width**0.5
 
-    def forward(self, ops: Ops) -> Value:
-        x = ops.embed(self.embedding, self.width**0.5)
-        for blocks in self.layers:
-            for before, block, after in blocks:
-                x = ops.add(x, ops.norm(block(ops, ops.norm(x, before)), after))
-        return ops.linear(ops.norm(ops.select(x), self.final_norm), self.head)
-
-    def layer(self, name: str, index: int) -> tuple[Any, ...]:
-        before_attention, attention, after_attention, mlp = super().layer(name, index)
-        before_mlp = self.norm(f"{name}.pre_feedforward_layernorm")
-        after_mlp = self.norm(f"{name}.post_feedforward_layernorm")
-        return (before_attention, attention, after_attention), (before_mlp, mlp, after_mlp)
-
-    def norm(self, name: str, width: int | None = None) -> Norm:
-        norm = super().norm(name, width)
-        if self.config.flag("norm_weights_include_one", False):
-            return norm
-        return replace(norm, weight=Tensor.holding(name, norm.weight.values() + 1))
+    def layer(self, name: str, index: int) -> list[Residual]:
+        return sandwiches(self, name, self.mixer(name, index), self.mlp(f"{name}.mlp", index))
 
     def slides(self, index: int) -> bool:
         return (index + 1) % self.config.size("sliding_window_pattern", 6) != 0
@@ -87,7 +69,8 @@ class Gemma3(Llama):
         )
 
 
-def gemma3_multimodal(config: Settings, weights: Parameters, context: int | None) -> Gemma3:
-    weights.rename(lambda name: name.replace("language_model.", ""))
-    tied = {"tie_word_embeddings": config.flag("tie_word_embeddings", True)}
-    return Gemma3(config.section("text_config").with_defaults(tied), weights, context)
+def sandwiches(model: Llama, name: str, attention: Block, mlp: Block) -> list[Residual]:
+    """Each block has a norm before it and another after."""
+    roles = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+    norms = [model.norm(f"{name}.{role}_layernorm") for role in roles]
+    return [Residual(norms[0], attention, norms[1]), Residual(norms[2], mlp, norms[3])]

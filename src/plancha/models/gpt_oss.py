@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from plancha.graph.layers import Activation
-from plancha.models.blocks import Attention, GatedMlp, Mixture, unstack_experts
+from plancha.graph.layers import Activation, Routing
+from plancha.models.blocks import Attention, GatedMlp
 from plancha.models.llama import Llama
+from plancha.models.mixture import Mixture, unstack_experts
 
 
 class GptOss(Llama):
@@ -50,4 +51,4 @@ class GptOss(Llama):
                 weights.unfuse(f"{expert}.gate_up_proj", alternating, self.width)
             mlps.append(GatedMlp.read(weights, expert, self.width, inner, activation))
         chosen = config.size("num_experts_per_tok")
-        return Mixture.of(weights, f"{name}.router", mlps, chosen, normalise=True)
+        return Mixture.of(weights, f"{name}.router", mlps, Routing(chosen, normalise=True))

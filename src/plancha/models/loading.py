@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from plancha.graph.ops import Model
-from plancha.models import build_model
+from plancha.models import build_model, text_config
 from plancha.models.rope import with_overrides
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
 from plancha.weights.config import ModelConfig
@@ -40,9 +40,13 @@ class LoadedModel:
     network: Model
 
 
-def load_model(source: str, config: ModelConfig) -> LoadedModel:
-    checkpoint = open_checkpoint(source, config.revision)
+def load_model(source: str, config: ModelConfig, memory: int | None = None) -> LoadedModel:
+    """Weights that would take more bytes than `memory` are not downloaded."""
+    checkpoint = open_checkpoint(source, config.revision, memory)
     checkpoint.config = with_overrides(checkpoint.config, config.hf_overrides or {})
+    if memory is not None and isinstance(checkpoint, FolderCheckpoint):
+        text_config(checkpoint.name, checkpoint.config)  # the better reason, if there are two
+        checkpoint.check_size(memory, config.quantization)
     # An embedding model may have no head, and its logits go unused.
     network = build_model(
         checkpoint, config.quantization, config.max_model_len, needs_head=not config.only_pools

@@ -1,8 +1,10 @@
 """Handing a checkpoint's tensors to a model, checked against what its config implies."""
 
 import logging
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from plancha.errors import ModelError, brief
 from plancha.graph.layers import Linear
 from plancha.weights.checkpoint import Checkpoint
-from plancha.weights.formats import FORMATS
+from plancha.weights.formats import FORMATS, Floats
 from plancha.weights.quantize import METHODS, quantize
 from plancha.weights.tensor import Tensor
 
@@ -23,7 +25,8 @@ _DERIVED = re.compile(
 # Parts that read the language model's states or feed it images, and leave its text as it is.
 _SIDE_PARTS = re.compile(
     r"(model\.)?(v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers"
-    r"|vision_tower|vision_model|visual|multi_modal_projector|mm_projector)\."
+    r"|vision_tower|vision_model|visual|multi_modal_projector|mm_projector"
+    r"|audio_tower|embed_audio|embed_vision|vision_embedder)\."
 )
 
 
@@ -36,12 +39,16 @@ class Parameters:
         self._checkpoint = checkpoint
         self._quantization = quantization
         self._needs_head = needs_head
-        self._fused: dict[str, tuple[str, range, int]] = {}
+        self._fused: dict[str, tuple[str, Sequence[int], int]] = {}
 
     @cached_property
     def _unused(self) -> dict[str, Tensor]:
         # Lazy, so that a config can be refused before its weights are downloaded.
-        return self._checkpoint.tensors()
+        stored = self._checkpoint.tensors()
+        tensors = {name.replace("language_model.", ""): each for name, each in stored.items()}
+        if len(tensors) < len(stored):
+            raise self.error("has the same tensor both within its language_model and outside it")
+        return tensors
 
     def __contains__(self, name: str) -> bool:
         return name in self._unused
@@ -58,6 +65,22 @@ class Parameters:
             raise self.error(f"gives {name} the unsupported type {tensor.format.name}")
         return tensor
 
+    def values(self, name: str, *shape: int) -> Floats:
+        """A small tensor. Files differ in their axes of length 1, and in how they fold a vector."""
+        stored = self.shape(name)
+        is_folded = len(shape) == 1 and math.prod(stored) == shape[0]
+        fits = is_folded or [size for size in stored if size != 1] == [s for s in shape if s != 1]
+        return self.tensor(name, *stored if fits else shape).values().reshape(shape)
+
+    def integers(self, name: str, count: int) -> list[int]:
+        tensor = self._unused.pop(name, None)
+        if not tensor or (tensor.shape, tensor.format.name) != ((count,), "I64"):
+            raise self.error(f"does not have {name} as {count} integers")
+        return list(map(int, tensor.read(0, 1)[0]))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._unused[name].shape if name in self else ()
+
     def matrix(self, name: str, rows: int, columns: int, *, is_vocabulary: bool = False) -> Tensor:
         tensor = self.tensor(f"{name}.weight", rows, columns)
         if self._quantization:
@@ -69,6 +92,14 @@ class Parameters:
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         matrix = self.matrix(name, outputs, inputs)
+        return Linear(matrix, self.bias(name, outputs), name, self._fused.get(name))
+
+    def exact_linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """One that is never quantised, as it is tiny and an error in it does much harm."""
+        weight = f"{name}.weight"
+        if outputs == 1 and self.shape(weight) == (inputs,):
+            self.put(weight, replace(self._unused.pop(weight), shape=(1, inputs)))
+        matrix = self.tensor(weight, outputs, inputs)
         return Linear(matrix, self.bias(name, outputs), name, self._fused.get(name))
 
     def vocabulary(
@@ -100,21 +131,28 @@ class Parameters:
     def rename(self, new_name: Callable[[str], str]) -> None:
         old, self._unused = self._unused, {}
         for name, tensor in old.items():
-            self._add(new_name(name), tensor)
+            self.put(new_name(name), tensor)
+
+    def ignore(self, pattern: str) -> None:
+        """Drop the tensors whose names start with a match."""
+        self._unused = {n: each for n, each in self._unused.items() if not re.match(pattern, n)}
 
     def transpose(self, name: str) -> None:
         if name in self:
             self._unused[name] = self._unused[name].transposed()
 
-    def unfuse(self, name: str, parts: Mapping[str, range], inputs: int) -> None:
+    def unfuse(self, name: str, parts: Mapping[str, Sequence[int]], inputs: int) -> None:
         """Deal out a fused projection's outputs to the layers that it stands for."""
         outputs = sum(map(len, parts.values()))
-        self._fused |= {part: (name, rows, outputs) for part, rows in parts.items()}
+        for part, rows in parts.items():
+            self._fused.setdefault(
+                part, (name, rows if isinstance(rows, range) else tuple(rows), outputs)
+            )
         for suffix, shape in ((".weight", (outputs, inputs)), (".bias", (outputs,))):
             if name + suffix in self:
                 fused = self.tensor(name + suffix, *shape)
                 for part, rows in parts.items():
-                    self._add(part + suffix, fused.take(np.array(rows)))
+                    self.put(part + suffix, fused.take(np.array(rows)))
 
     def unstack(
         self, name: str, count: int, name_of: Callable[[int], str], *, transposed: bool = False
@@ -128,7 +166,17 @@ class Parameters:
             )
         for index in range(count):
             item = stack.item(index)
-            self._add(name_of(index), item.transposed() if transposed else item)
+            self.put(name_of(index), item.transposed() if transposed else item)
+
+    def join_shards(self, name: str, columns: int) -> None:
+        """Make one matrix of `name.shard_0` and those that follow it, if it is stored so."""
+        parts: list[Tensor] = []
+        while shape := self.shape(part := f"{name}.shard_{len(parts)}.weight"):
+            parts.append(self.tensor(part, shape[0], columns))
+        if len({part.format for part in parts}) > 1:
+            raise self.error(f"gives the shards of {name} different types")
+        if parts:
+            self.put(f"{name}.weight", Tensor.joining(parts))
 
     def check_all_used(self) -> None:
         for name in self._unused:
@@ -140,7 +188,7 @@ class Parameters:
     def error(self, complaint: str) -> ModelError:
         return ModelError(f"{self._checkpoint.name} {complaint}")
 
-    def _add(self, name: str, tensor: Tensor) -> None:
+    def put(self, name: str, tensor: Tensor) -> None:
         if name in self:
             raise self.error(f"has two tensors that stand for {brief(name)}")
         self._unused[name] = tensor

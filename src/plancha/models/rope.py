@@ -32,6 +32,14 @@ def read_scaling(config: Settings) -> Settings:
     return scaling.with_changes({original: config.values[original]} if original in config else {})
 
 
+def scaling_by_type(config: Settings, layer_type: str, default: Mapping[str, Any]) -> Settings:
+    """For a config that has a section for each type of layer."""
+    sections = config.section("rope_parameters")
+    config.expect("rope_scaling", {})
+    own = sections.get(layer_type, dict) if sections.values else default
+    return read_scaling(Settings(config.origin, {"rope_parameters": own}))
+
+
 def _scaling_key(config: Settings) -> str:
     return "rope_scaling" if config.section("rope_scaling").values else "rope_parameters"
 
@@ -58,7 +66,9 @@ def build_rope(
 
     `positions` is the config's limit, and `context` is the user's, if they set one.
     """
-    turned = scaling.size("rotary_dim", int(head_dim * scaling.number("partial_rotary_factor", 1)))
+    part = int(head_dim * scaling.number("partial_rotary_factor", 1))
+    is_proportional = scaling.text("rope_type", "default") == "proportional"
+    turned = head_dim if is_proportional else scaling.size("rotary_dim", part)
     if turned % 2 or turned > head_dim:
         raise ModelError(f"{scaling.origin} would turn {turned} of {head_dim} dimensions")
     base, magnitude = scaling.number("rope_theta", 10_000), 1.0
@@ -71,6 +81,9 @@ def build_rope(
             scaling.expect("attention_factor", 1)
         case "linear":
             frequencies /= scaling.number("factor")
+        case "proportional":  # the pairs are those of a whole head, but only the first turn
+            frequencies /= scaling.number("factor", 1)
+            frequencies[part // 2 :] = 0
         case "llama3":
             frequencies = _llama3(frequencies, scaling)
         case "yarn":

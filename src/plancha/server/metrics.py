@@ -31,7 +31,7 @@ class Metrics:
         self._unfinished = unfinished
         self._engine = engine
         self._registry = registry = prometheus.CollectorRegistry()
-        self._totals = 0, 0  # of preemptions and restored tokens, at the last step
+        self._totals = 0, 0, 0  # of the three counters that `observe_step` follows
         self._log = None if options.disable_log_stats else _StatsLog()
         labels = {"model_name": options.names[0], "engine": "0"}
         scheduler, pool = engine.scheduler, engine.cache.pool
@@ -59,7 +59,7 @@ class Metrics:
             "plancha:max_num_seqs", "The batch's limit.", labels, registry=registry
         )
         limit.labels(**labels).set(scheduler.max_sequences)
-        longest = pages_needed(
+        longest = engine.cache.state_pages + pages_needed(
             engine.cache.windows, engine.max_model_len, engine.config.step_tokens, pool.page_tokens
         )
         cache = {
@@ -82,6 +82,12 @@ class Metrics:
         self._restored = counter(
             "external_prefix_cache_hits", "Tokens read from the disk tier or from peers."
         )
+        self._recomputed = prometheus.Counter(
+            "plancha:tokens_without_checkpoint",
+            "Cached tokens that were computed again, as no recurrent state was saved after them.",
+            labels,
+            registry=registry,
+        ).labels(**labels)
         self._step_tokens = prometheus.Histogram(
             "vllm:iteration_tokens_total",
             "Tokens computed in one step.",
@@ -126,9 +132,10 @@ class Metrics:
     def observe_step(self, step: Step, deltas: Sequence[Delta]) -> None:
         if step.tokens:
             self._step_tokens.observe(step.tokens)
-        totals = self._engine.scheduler.preemptions, self._engine.cache.restored
-        self._preemptions.inc(totals[0] - self._totals[0])
-        self._restored.inc(totals[1] - self._totals[1])
+        cache, counters = self._engine.cache, (self._preemptions, self._restored, self._recomputed)
+        totals = self._engine.scheduler.preemptions, cache.restored, cache.recomputed
+        for counter, total, before in zip(counters, totals, self._totals, strict=True):
+            counter.inc(total - before)
         self._totals = totals
         self.requests.observe_deltas(deltas, step.ended)
         if self._log:

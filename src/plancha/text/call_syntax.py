@@ -170,7 +170,7 @@ class CallReader:
             arguments = cursor.members("}", ":")
             if style.tail.startswith("}") and not _AFTER_JSON.match(cursor.text, cursor.at):
                 raise Malformed  # what follows may be more of the arguments
-        elif style.head.endswith("("):
+        elif style.is_python:
             return _Written(head[1], cursor.members(")", "="), is_plain=True)
         else:
             raise Malformed

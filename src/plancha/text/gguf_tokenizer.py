@@ -26,10 +26,9 @@ _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _by_word(digits: str) -> str:
-    return (
-        rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-    )
+def _by_word(digits: str, letters: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|\p{{N}}{digits}|{signs}|{_SPACES}"
 
 
 def _by_case(digits: str, ending: str) -> str:
@@ -39,7 +38,7 @@ def _by_case(digits: str, ending: str) -> str:
 
 @dataclass(frozen=True)
 class _Family:
-    pattern: str | None = None  # GPT-2's if none
+    patterns: tuple[str, ...] = ()  # each cuts the pieces of the one before; GPT-2's if none
     single_digits: bool = False
     composes: bool = False  # normalises to NFC
     whole_words: bool = False  # takes a word from the vocabulary even if merges would not reach it
@@ -47,21 +46,55 @@ class _Family:
 
 
 # A file names its pre-tokenizer without describing it, and the wrong one quietly harms answers.
-_LLAMA3 = _Family(_by_word("{1,3}"), whole_words=True, starts_with_bos=True)
-_QWEN2 = _Family(_by_word(""), composes=True)
+_LLAMA3 = _Family((_by_word("{1,3}"),), whole_words=True, starts_with_bos=True)
+_QWEN2 = _Family((_by_word(""),), composes=True)
+_TEKKEN = _Family((_by_case("", ""),), whole_words=True, starts_with_bos=True)
+_EASTERN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+# The letters that have a case, less the scripts and blocks that DeepSeek's first list lacks.
+_UNLISTED = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6d"
+    "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001df96"
+)
+_CASED = rf"[[\p{{Lu}}\p{{Ll}}\p{{Lt}}\x{{295}}]&&[^{_UNLISTED}]]"
 _FAMILIES = {
-    "dbrx": _Family(_LLAMA3.pattern),
+    "dbrx": _Family(_LLAMA3.patterns),
+    "deepseek-coder": _Family((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, r"\p{N}")),
+    "deepseek-llm": _Family(
+        (
+            r"[\r\n]",
+            rf"\s?{_CASED}+",
+            "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+            r"\s+\z",
+            _EASTERN,
+            r"\p{N}+",
+        )
+    ),
     "deepseek-r1-qwen": _QWEN2,
+    "deepseek-v3": _Family(
+        (
+            r"\p{N}{1,3}",
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        )
+    ),
+    "glm4": _Family(_LLAMA3.patterns, whole_words=True),
     "gpt-2": _Family(),
-    "gpt-4o": _Family(_by_case("{1,3}", f"{_CONTRACTION}?"), whole_words=True),
+    "gpt-4o": _Family((_by_case("{1,3}", f"{_CONTRACTION}?"),), whole_words=True),
+    "lfm2": _LLAMA3,
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
+    "minicpm5": _Family((r"\p{N}{1,3}", _by_word("+")), whole_words=True),
+    "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
-    "smaug-bpe": _Family(_LLAMA3.pattern, whole_words=True),
+    "qwen35": _Family((_by_word("", r"\p{L}\p{M}"),), composes=True),
+    "smaug-bpe": _Family(_LLAMA3.patterns, whole_words=True),
     "smollm": _Family(single_digits=True),
-    "tekken": _Family(_by_case("", ""), whole_words=True, starts_with_bos=True),
+    "tekken": _TEKKEN,
 }
+# Aquila's files name no pre-tokenizer. They are known by this count of tokens, and have GPT-2's.
+_AQUILA_TOKENS = 100_008
 # These change a text before it is cut into pieces, in ways that are not implemented.
 _UNSUPPORTED = (
     "dna_auto_tags",
@@ -83,7 +116,11 @@ def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
         case "gpt2":
             tokenizer, starts_with_bos = _byte_level(metadata, vocabulary)
         case "llama":
-            tokenizer, starts_with_bos = _sentencepiece(metadata, vocabulary), True
+            tokenizer = _spelled_out(metadata, vocabulary, _scored_merges(metadata, vocabulary))
+            starts_with_bos = True
+        case "gemma4":
+            tokenizer = _spelled_out(metadata, vocabulary, _listed_merges(metadata))
+            starts_with_bos = True
         case other:
             raise ModelError(f"{metadata.origin} has an unsupported tokenizer: {brief(other)}")
 
@@ -113,21 +150,20 @@ def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
 def _byte_level(
     metadata: Settings, vocabulary: dict[str, int]
 ) -> tuple[tokenizers.Tokenizer, bool]:
-    name = metadata.text("tokenizer.ggml.pre")
+    is_aquila = len(metadata.items("tokenizer.ggml.tokens", str)) == _AQUILA_TOKENS
+    name = metadata.text("tokenizer.ggml.pre", "gpt-2" if is_aquila else None)
     if name not in _FAMILIES:
         raise ModelError(
             f"{metadata.origin} has the unsupported pre-tokenizer {brief(name)}; "
             f"supported: {', '.join(_FAMILIES)}"
         )
     family = _FAMILIES[name]
-    merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
     tokenizer = tokenizers.Tokenizer(
-        models.BPE(vocabulary, merges, ignore_merges=family.whole_words)
+        models.BPE(vocabulary, _listed_merges(metadata), ignore_merges=family.whole_words)
     )
     steps: list[PreTokenizer] = [Digits(individual_digits=True)] * family.single_digits
-    if family.pattern:
-        steps.append(Split(Regex(family.pattern), "isolated"))
-    steps.append(ByteLevel(add_prefix_space=False, use_regex=not family.pattern))
+    steps += [Split(Regex(pattern), "isolated") for pattern in family.patterns]
+    steps.append(ByteLevel(add_prefix_space=False, use_regex=not family.patterns))
     tokenizer.pre_tokenizer = Sequence(steps)
     if metadata.flag(_COMPOSES, family.composes):
         tokenizer.normalizer = normalizers.NFC()
@@ -135,16 +171,26 @@ def _byte_level(
     return tokenizer, family.starts_with_bos
 
 
-def _sentencepiece(metadata: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+def _listed_merges(metadata: Settings) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
+
+
+def _scored_merges(metadata: Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     # SentencePiece joins whichever neighbours make the best-scoring piece, so every way of
     # cutting a piece into two others is a merge, ranked by the piece's score.
     scores = metadata.items("tokenizer.ggml.scores", float)
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
+
+
+def _spelled_out(
+    metadata: Settings, vocabulary: dict[str, int], merges: list[tuple[str, str]]
+) -> tokenizers.Tokenizer:
+    """As in SentencePiece, pieces are plain text with a mark for each space."""
     unknown = metadata.items("tokenizer.ggml.tokens", str)[
         metadata.get("tokenizer.ggml.unknown_token_id", int, 0)
     ]

@@ -18,6 +18,8 @@ from typing import Any
 
 from plancha.engine.params import StructuredOutputsParams
 from plancha.errors import PlanchaError, RequestError, first_line
+from plancha.text.argument_grammar import Notation
+from plancha.text.dialects import MARKER
 from plancha.text.reply_grammar import ReplyGrammar
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.tools import ReplyForm
@@ -49,7 +51,7 @@ class GrammarCompiler:
             self._start()
         spec = self._spec(params, form)
         mask, failure = self._first_mask(spec)
-        if failure and not all(is_strict for _, is_strict in spec["tools"]):
+        if failure and (spec["notation"] or not all(is_strict for _, is_strict in spec["tools"])):
             mask, failure = self._first_mask(spec := spec | {"is_retry": True})
         if failure:
             raise _refusal(failure)
@@ -78,11 +80,22 @@ class GrammarCompiler:
                 self._stop()
 
     def _spec(self, params: StructuredOutputsParams | None, form: ReplyForm | None) -> Any:
-        spec: Any = {"answer": params and vars(params), "reply": None, "tools": []}
+        spec: Any = {
+            "answer": params and vars(params),
+            "reply": None,
+            "tools": [],
+            "notation": None,
+        }
         if form and (form.functions or form.start != "answer"):
             spec["reply"] = ReplyGrammar(form, self._special_id).write(has_answer=bool(params))
             spec["tools"] = [(each.parameters, each.strict) for each in form.functions.values()]
-            spec |= {"must_call": form.must_call, "is_retry": False}
+            style = form.dialect.calls
+            ids = {marker: self._special_id(marker) for marker in MARKER.findall(style.markup)}
+            spec |= {
+                "must_call": form.must_call,
+                "is_retry": False,
+                "notation": Notation.of(style, ids),
+            }
         given = [*(spec["answer"] or {}).values(), *(schema for schema, _ in spec["tools"])]
         try:
             texts = [

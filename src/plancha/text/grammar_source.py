@@ -7,14 +7,9 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from plancha.text.json_schema import Schema, simplified, without
+from plancha.text.argument_grammar import Notation, write_arguments
+from plancha.text.json_schema import JSON_LAYOUT, Schema, simplified, without
 
-# Given a free choice of white space, small models can fall into writing nothing else.
-_JSON_LAYOUT: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
 # These become regular expressions, which is where most of a schema's cost can lie.
 _COSTLY = {"format", "maxLength", "minLength", "multipleOf", "pattern", "patternProperties"}
 # Each of these can be tried alone, as it refers to no other part of the schema.
@@ -39,7 +34,11 @@ def write_source(spec: dict[str, Any], is_special: Callable[[str], bool]) -> str
         schema = {"type": "object", **schema}
         if not schema.get("properties") and schema.keys() <= {"type", "properties", "required"}:
             schema["additionalProperties"] = False
-        source = _schema(schema) if is_strict else _loose_schema(schema, spec["is_retry"])
+        schema = schema if is_strict else _loosened(schema, spec["is_retry"])
+        source = _schema(schema, lenient=not is_strict)
+        if spec["notation"] and not spec["is_retry"]:
+            notation = Notation(*spec["notation"])
+            source = write_arguments(simplified(schema), notation, is_strict=is_strict) or source
         grammars += _named(f"arguments_{index}", source)
     return json.dumps({"grammars": grammars}, ensure_ascii=False)
 
@@ -66,7 +65,7 @@ def _structural_tag(spec: Any, is_special: Callable[[str], bool]) -> str:
     for each in spec["structures"]:
         if not (trigger := next(filter(each["begin"].startswith, spec["triggers"]), None)):
             raise ValueError("each structure must begin with a trigger")
-        schema = simplified(each["schema"]) | {"x-guidance": _JSON_LAYOUT}
+        schema = simplified(each["schema"]) | {"x-guidance": JSON_LAYOUT}
         tags.append(
             llguidance.StructTag(
                 trigger=trigger, begin=each["begin"], grammar=schema, end=each["end"]
@@ -78,18 +77,18 @@ def _structural_tag(spec: Any, is_special: Callable[[str], bool]) -> str:
 
 def _schema(schema: Schema, **options: Any) -> str:
     text = json.dumps(simplified(schema))
-    return LLMatcher.grammar_from_json_schema(text, overrides=_JSON_LAYOUT | options)
+    return LLMatcher.grammar_from_json_schema(text, overrides=JSON_LAYOUT | options)
 
 
-def _loose_schema(schema: Schema, is_retry: bool) -> str:
-    """The grammar of a schema that is not `strict`, less whatever cannot be enforced."""
+def _loosened(schema: Schema, is_retry: bool) -> Schema:
+    """A schema that is not `strict`, less whatever cannot be enforced."""
     if is_retry:
         schema = without(schema, lambda keyword, _: keyword in _COSTLY)
     if not _compiles(schema):
         schema = without(schema, _fails_alone)
     if not _compiles(schema):
         schema = without(schema, _ties_parts_together)
-    return _schema(schema if _compiles(schema) else {"type": "object"}, lenient=True)
+    return schema if _compiles(schema) else {"type": "object"}
 
 
 def _compiles(schema: Schema) -> bool:

@@ -5,6 +5,9 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+# Given a free choice of white space, small models can fall into writing nothing else.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
 _HOLD_SCHEMAS = {
     *("additionalItems", "additionalProperties", "allOf", "anyOf", "contains", "else", "if"),
     *("items", "not", "oneOf", "prefixItems", "propertyNames", "then"),

@@ -77,12 +77,16 @@ class ReplyGrammar:
         return f"{name} {self._literal(marker.removeprefix(first))}"
 
     def _literal(self, text: str) -> str:
-        """Lark for fixed text. A run between special tokens is one lexeme, as the longest wins."""
-        words: list[str] = []
-        pieces = filter(None, MARKER.split(text))
-        for is_text, run in groupby(pieces, lambda each: self._special_id(each) is None):
-            if is_text:
-                words.append(json.dumps("".join(run)))
-            else:
-                words += [f"<[{self._special_id(each)}]>" for each in run]
-        return " ".join(words)
+        return literal(text, self._special_id)
+
+
+def literal(text: str, special_id: Callable[[str], int | None]) -> str:
+    """Lark for fixed text. A run between special tokens is one lexeme, as the longest wins."""
+    words: list[str] = []
+    pieces = filter(None, MARKER.split(text))
+    for is_text, run in groupby(pieces, lambda each: special_id(each) is None):
+        if is_text:
+            words.append(json.dumps("".join(run)))
+        else:
+            words += [f"<[{special_id(each)}]>" for each in run]
+    return " ".join(words)

@@ -21,6 +21,8 @@ def read_tagged(
         start = cursor.at
         end, cursor.at = _value_end(cursor, patterns, unseen, is_cut=is_cut)
         value = cursor.text[start:end].removeprefix("\n" * tags.head.endswith("\n"))
+        if tags.has_cdata and value.startswith("<![CDATA[") and value.endswith("]]>"):
+            value = value.removeprefix("<![CDATA[").removesuffix("]]>")
         arguments[name] = Unquoted(value.removesuffix("\n" * tags.tail.startswith("\n")))
     return arguments
 

@@ -74,7 +74,10 @@ class ChatTemplate:
             )
 
         end_token = self.special_tokens.get("eos_token", "")
-        return replace(guess, calls=learn_style(write, guess, end_token))
+        style = learn_style(write, guess, end_token)
+        if style.tags and "<![CDATA[" in (self.source or ""):
+            style = replace(style, tags=replace(style.tags, has_cdata=True))
+        return replace(guess, calls=style)
 
     def render(
         self,

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, tables_of
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, Sampling, state_of, tables_of
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.engine.engine import Engine
 from plancha.errors import PlanchaError
@@ -45,17 +45,22 @@ def build_batch(engine: Engine, case: Case, seed: int = 0) -> Batch:
     needed = shared + own * case.sequences
     groups = len(backend.windows)
     if (
-        needed * groups > backend.pages
+        needed * groups + case.sequences * backend.state_pages > backend.pages
         or engine.config.step_tokens < size
         or engine.max_model_len < size
     ):
         raise PlanchaError(
             f"measuring needs a KV cache of {needed * size} tokens, and steps of {size}"
         )
-    backend.run(Batch([Chunk(tokens(size), 0, tables_of([0], groups))], []))
+    states = [state_of(backend, index) for index in range(case.sequences)]
+    for state in states if backend.state_pages else [None]:
+        backend.run(Batch([Chunk(tokens(size), 0, tables_of([0], groups), state=state)], []))
     backend.run(Batch([], [], [(page % groups, page) for page in range(groups, needed * groups)]))
     tables = ([*range(shared), *range(at, at + own)] for at in range(shared, needed, own))
-    chunks = [Chunk(tokens(count), old * size, tables_of(table, groups)) for table in tables]
+    chunks = [
+        Chunk(tokens(count), old * size, tables_of(table, groups), state=state)
+        for table, state in zip(tables, states, strict=True)
+    ]
     return Batch(
         chunks, [LogitsRequest((index + 1) * count - 1, Sampling()) for index in range(len(chunks))]
     )

@@ -11,7 +11,7 @@ from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.kv_layout import KV_FORMATS, KV_POLICIES
 from plancha.engine.engine import Engine
 from plancha.engine.params import SamplingParams
-from plancha.kv.manager import KvCacheManager
+from plancha.kv.hybrid import manager_for
 from plancha.kv.pool import PagePool
 from plancha.progress import format_bytes, progress
 from plancha.toolkit.display import print_table, save_figure
@@ -98,7 +98,7 @@ class Comparison:
         )
         engine = Engine(
             engine.backend,
-            KvCacheManager(pool, engine.cache.windows, engine.cache.config),
+            manager_for(engine.backend, pool, engine.cache.config),
             engine.config,
             vocab_size=engine.vocab_size,
             max_model_len=engine.max_model_len,

@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, tables_of
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, state_of, tables_of
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.engine.engine import Engine
 from plancha.engine.request import Request
@@ -67,7 +67,7 @@ def run_recall(engine: Engine, test: RecallTest) -> RecallResult:
     """Run the test with teacher forcing. It overwrites the cache, which must be empty."""
     backend, retention = cast(CpuBackend, engine.backend), engine.cache.retention_for(test.prompt)
     pages, asked = range(-(-len(test.tokens) // backend.page_tokens)), test.prompt + test.output
-    if len(pages) * len(backend.windows) > backend.pages:
+    if len(pages) * len(backend.windows) + backend.state_pages > backend.pages:
         raise PlanchaError(f"measuring needs a KV cache of {len(test.tokens)} tokens")
     tables = tables_of(pages, len(backend.windows))
 
@@ -76,7 +76,8 @@ def run_recall(engine: Engine, test: RecallTest) -> RecallResult:
             [LogitsRequest(row) for row in range(end - start)] if start >= test.prompt else []
         )
         return Batch(
-            [Chunk(test.tokens[start:end], start, tables, None, retention)], logits_requests
+            [Chunk(test.tokens[start:end], start, tables, None, retention, state_of(backend))],
+            logits_requests,
         )
 
     def logits(start: int, end: int) -> Floats:

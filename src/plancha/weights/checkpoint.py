@@ -1,15 +1,15 @@
 """Opening a model by its Hub id or link, its folder or its GGUF file."""
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from plancha.errors import ModelError, brief
 from plancha.files import user_path
+from plancha.weights.downloads import check_gguf
 from plancha.weights.folder import Folder, LocalFolder
 from plancha.weights.folder_checkpoint import FolderCheckpoint
 from plancha.weights.gguf_checkpoint import GgufCheckpoint
-from plancha.weights.gguf_file import split_names
+from plancha.weights.gguf_file import gguf_models, split_names
 
 if TYPE_CHECKING:
     from plancha.weights.hub import HubFolder
@@ -19,18 +19,23 @@ __all__ = ["Checkpoint", "FolderCheckpoint", "GgufCheckpoint", "open_checkpoint"
 Checkpoint = FolderCheckpoint | GgufCheckpoint
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    return _open(model, revision, for_tokenizer=False)
+def open_checkpoint(
+    model: str, revision: str | None = None, memory: int | None = None
+) -> Checkpoint:
+    """A GGUF file that has more bytes than `memory` is not downloaded."""
+    return _open(model, revision, memory, for_tokenizer=False)
 
 
 def open_tokenizer(name: str) -> Checkpoint:
     """Like `open_checkpoint`, but a tokenizer.json is enough, and is preferred to GGUF files."""
     if (path := user_path(name)).name == "tokenizer.json" and path.is_file():
         name = str(path.parent)
-    return _open(name, None, for_tokenizer=True)
+    return _open(name, None, None, for_tokenizer=True)
 
 
-def _open(model: str, revision: str | None, *, for_tokenizer: bool) -> Checkpoint:
+def _open(
+    model: str, revision: str | None, memory: int | None, *, for_tokenizer: bool
+) -> Checkpoint:
     path = user_path(model)
     if path.is_file():
         if path.suffix.lower() in (".safetensors", ".json"):
@@ -53,7 +58,10 @@ def _open(model: str, revision: str | None, *, for_tokenizer: bool) -> Checkpoin
     folder = HubFolder(address)
     is_named_gguf = address.repository.lower().endswith("gguf") and not for_tokenizer
     if address.tag or is_named_gguf or _is_gguf(folder.files(), for_tokenizer):
-        return _fetch_gguf(folder, _choose_gguf(folder, address.tag))
+        name = _choose_gguf(folder, address.tag)
+        if not for_tokenizer:
+            check_gguf(folder, name, memory)
+        return _fetch_gguf(folder, name)
     return FolderCheckpoint(folder)
 
 
@@ -61,16 +69,16 @@ def _is_gguf(files: Sequence[str], for_tokenizer: bool) -> bool:
     if for_tokenizer and "tokenizer.json" in files:
         return False
     has_safetensors = any(file.endswith(".safetensors") for file in files)
-    return bool(_gguf_models(files, "")) and not (has_safetensors and "config.json" in files)
+    return bool(gguf_models(files, "")) and not (has_safetensors and "config.json" in files)
 
 
 def _choose_gguf(folder: "HubFolder", tag: str) -> str:
     files = folder.cached_files()
-    if not _gguf_models(files, tag):
+    if not gguf_models(files, tag):
         files = folder.files()
-    if not _gguf_models(files, tag) and folder.cached_files():
+    if not gguf_models(files, tag) and folder.cached_files():
         files = folder.newer_files()  # it may have been uploaded since
-        if len(_gguf_models(files, tag)) == 1:
+        if len(gguf_models(files, tag)) == 1:
             folder.update()
     return _one_gguf(folder.name, files, tag)
 
@@ -84,23 +92,11 @@ def _fetch_gguf(folder: Folder, name: str) -> GgufCheckpoint:
     return GgufCheckpoint(parts[0])
 
 
-def _gguf_models(files: Sequence[str], tag: str) -> list[str]:
-    """The first part of each model whose name ends in the tag, such as Q4_K_M."""
-    if tag in files:
-        return split_names(tag)[:1]
-    ending = rf"(^|[-./]|(?<![a-z]\d)_){re.escape(tag)}" if tag else ""
-    pattern = re.compile(
-        rf"{ending}(-\d{{5}}-of-\d{{5}})?(\.gguf)$|{ending}$(?<=\.gguf)", re.IGNORECASE
-    )
-    models = (file for file in files if pattern.search(file) and "mmproj" not in file.lower())
-    return sorted({split_names(file)[0] for file in models})
-
-
 def _one_gguf(home: str, files: Sequence[str], tag: str) -> str:
-    matches = _gguf_models(files, tag)
+    matches = gguf_models(files, tag)
     if len(matches) == 1:
         return matches[0]
-    if not (choices := matches or _gguf_models(files, "")):
+    if not (choices := matches or gguf_models(files, "")):
         raise ModelError(f"{home} has no GGUF file")
     problem = (
         f"several GGUF files{f' for {tag}' * bool(tag)}" if matches else f"no GGUF file for {tag}"

@@ -1,8 +1,8 @@
 """Where a model's files are: a folder on disk, or one on the Hub."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from plancha.errors import ModelError
 
@@ -19,6 +19,18 @@ class Folder(Protocol):
 
     def find(self, filename: str) -> Path | None:
         """The file's path, or None if there is no such file. One that cannot be fetched raises."""
+
+
+@runtime_checkable
+class RemoteFolder(Folder, Protocol):
+    def must_fetch(self, filenames: Sequence[str]) -> bool:
+        """Whether any of them is not on this machine yet."""
+
+    def sizes(self) -> Mapping[str, int]:
+        """Of the files, as far as they can be had."""
+
+    def peek(self, filename: str, size: int) -> bytes:
+        """A file's first bytes, or none if they cannot be had."""
 
 
 class LocalFolder:

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from plancha.errors import ModelError, brief
-from plancha.weights import prequantized
-from plancha.weights.folder import Folder, UnknownFileError
+from plancha.weights import downloads, mlx, prequantized
+from plancha.weights.folder import Folder, RemoteFolder, UnknownFileError
 from plancha.weights.safetensors_file import read_safetensors
 from plancha.weights.settings import Settings, parse_settings
 from plancha.weights.tensor import Tensor
@@ -36,7 +36,10 @@ class FolderCheckpoint:
             raise ModelError(f"{self.name} is an adapter: give it to --lora-modules, with its base")
         config = self.settings("config.json", required=True)
         config.expect("transformers_weights", "model.safetensors", _INDEX)
-        prequantized.check_method(config.section("quantization_config"))
+        if mlx.is_mlx(quantization := _quantization(config)):
+            mlx.check_mode(quantization)
+        else:
+            prequantized.check_method(quantization)
         return config
 
     def require(self, filename: str) -> Path:
@@ -85,8 +88,19 @@ class FolderCheckpoint:
             self.find(file)
         with suppress(UnknownFileError):  # only embeddings depend on it, and they then fail
             self.find(POOLING_FILE)
-        quantization = self.settings("config.json").section("quantization_config")
-        return prequantized.assemble(quantization, self._stored_tensors())
+        quantization = _quantization(self.settings("config.json"))
+        assemble = mlx.assemble if mlx.is_mlx(quantization) else prequantized.assemble
+        tensors = assemble(quantization, self._stored_tensors())
+        return {mlx.usual_name(name): tensor for name, tensor in tensors.items()}
+
+    def check_size(self, memory: int, quantization: str | None) -> None:
+        """Refuse weights that would have to be downloaded, and would then not fit."""
+        bits = 32 if "float32" in map(self.config.values.get, ("dtype", "torch_dtype")) else 16
+        is_quantised = bool(_quantization(self.config).values)
+        if isinstance(self._folder, RemoteFolder):
+            downloads.check_safetensors(
+                self._folder, memory, None if is_quantised else bits, quantization
+            )
 
     def _stored_tensors(self) -> dict[str, Tensor]:
         wants_index = self.config.text("transformers_weights", "") == _INDEX
@@ -106,3 +120,9 @@ class FolderCheckpoint:
                 if name not in tensors or homes.values.get(name) == shard:
                     tensors[name] = tensor
         return tensors
+
+
+def _quantization(config: Settings) -> Settings:
+    own = config.values.get("quantization")  # MLX's key
+    is_mlx = isinstance(own, dict) and mlx.is_mlx(config.section("quantization"))
+    return config.section("quantization" if is_mlx else "quantization_config")

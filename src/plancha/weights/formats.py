@@ -6,6 +6,8 @@ out as it has them. Codes are declared as 32-bit words, the unit in which kernel
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,6 +127,22 @@ def _six_bit_scaled(blocks: Blocks, coding: str, codes: Blocks) -> Groups:
     return Groups(coding, codes, _float(blocks) * factors[..., 0, :], offsets=-depths)
 
 
+def _two_bits(blocks: Blocks) -> Blocks:
+    return _bits(_bytes(blocks, "codes", 2, 32), 2).swapaxes(-1, -2).reshape(*blocks.shape, 256)
+
+
+def _unpack_q2_k(blocks: Blocks) -> Groups:
+    scales, depths = _float(blocks) * (blocks["factors"] & 15), _float(blocks, "depth")
+    return Groups("int8", _two_bits(blocks), scales, offsets=-depths * (blocks["factors"] >> 4))
+
+
+def _unpack_q3_k(blocks: Blocks) -> Groups:
+    third = _bits(_bytes(blocks, "high"), 1).swapaxes(-1, -2).reshape(*blocks.shape, 256)
+    high = _bits(blocks["high_factors"], 2).swapaxes(-1, -2).reshape(*blocks.shape, 16)
+    factors = (_nibbles(blocks, 8, "low_factors") | high << 4) - 32
+    return Groups("int8", (_two_bits(blocks) | third << 2) - 4, _float(blocks) * factors)
+
+
 def _unpack_q5_k(blocks: Blocks) -> Groups:
     fifth = _bits(_bytes(blocks, "high"), 1).swapaxes(-1, -2).reshape(*blocks.shape, 256)
     return _six_bit_scaled(blocks, "int8", _nibbles(blocks, 32) | fifth << 4)
@@ -153,6 +171,74 @@ def _affine(bits: int, columns: int) -> Format:
 
     words = f"{columns * bits // 32}u4"
     return _format(f"INT{bits}_{columns}", columns, unpack, scale="f4", zero="i1", codes=words)
+
+
+def join_planes(codes: Blocks, bits: int) -> Blocks:
+    """Pack codes into a word for each bit of each 32, as `Offset` in the kernels has them."""
+    groups, planes = codes.reshape(*codes.shape[:-1], -1, 32), []
+    for width, done in _planes(bits):
+        steps = (groups >> done & (1 << width) - 1).reshape(*groups.shape[:-1], width, -1, 4)
+        planes.append(reduce(or_, (steps[..., at, :] << at * width for at in range(8 // width))))
+    return np.concatenate(planes, axis=-2).reshape(*codes.shape[:-1], -1).view("<u4")
+
+
+def _planes(bits: int) -> list[tuple[int, int]]:
+    """The width of each, and of all before it."""
+    return [(width, bits & -2 * width) for width in (8, 4, 2, 1) if bits & width]
+
+
+def _offset(bits: int, columns: int) -> Format:
+    def unpack(blocks: Blocks) -> Groups:
+        words = _bytes(blocks, "codes", -1, bits, 4)
+        planes = (
+            _bits(words[..., done : done + width, :], width)
+            .swapaxes(-1, -2)
+            .reshape(*blocks.shape, -1)
+            << done
+            for width, done in _planes(bits)
+        )
+        codes = reduce(or_, planes) - 32 * (bits == 6)
+        coding = "uint4" if bits <= 4 else "int8"
+        return Groups(coding, codes, _each(blocks), offsets=_each(blocks, "minimum"))
+
+    words = f"{columns * bits // 32}u4"
+    return _format(
+        f"OFFSET{bits}_{columns}", columns, unpack, scale="f4", minimum="f4", codes=words
+    )
+
+
+def _grid(name: str, share: float, size: int, **fields: str) -> Format:
+    """`size` weights have one index. Their scale is a share of the stored one, times a factor."""
+
+    def unpack(blocks: Blocks) -> Groups:
+        indices = blocks["indices"].astype(np.intp)
+        if "high" in fields:
+            indices |= _bits(blocks["high"], size // 4).reshape(indices.shape).astype(np.intp) << 8
+        if "grid" in fields:
+            indices |= (_each(blocks, "grid") & 1).astype(np.intp) << 10
+        sizes = grid_sizes(name)[indices].reshape(*blocks.shape, 256)
+        signs = _bits(_bytes(blocks, "signs"), 1).reshape(sizes.shape)
+        factors = 2 * _nibbles(blocks, 1, "factors") + 1
+        return Groups("int8", sizes * (1 - 2 * signs), _float(blocks) * share * factors)
+
+    return _format(name, 256, unpack, scale="f2", **fields, signs="8u4")
+
+
+@cache
+def grid_sizes(name: str) -> Blocks:
+    """A grid format's sizes for each index, from the tables of the GGUF types that it holds."""
+    from gguf import quants
+
+    tables: dict[str, list[Any]] = {
+        "GRID2_SMALL": [quants.IQ2_XXS],
+        "GRID2": [quants.IQ2_S, quants.IQ2_XS, quants.IQ2_XS],
+        "GRID3_SMALL": [quants.IQ3_XXS],
+        "GRID3": [quants.IQ3_S],
+    }
+    for kind in tables[name]:
+        kind.init_grid()
+    sizes = np.concatenate([np.asarray(kind.grid)[0, 0] for kind in tables[name]]).astype(np.int8)
+    return sizes // 2 if name == "GRID3_SMALL" else sizes
 
 
 F32 = Format("F32", np.dtype("<f4"), 1, np.asarray)
@@ -211,6 +297,17 @@ GGUF_FORMATS = {
             fifth="u4",
             codes="4u4",
         ),
+        _format("Q2_K", 256, _unpack_q2_k, factors="16u1", codes="16u4", scale="f2", depth="f2"),
+        _format(
+            "Q3_K",
+            256,
+            _unpack_q3_k,
+            high="8u4",
+            codes="16u4",
+            low_factors="8u1",
+            high_factors="4u1",
+            scale="f2",
+        ),
         _format(
             "Q4_K",
             256,
@@ -232,4 +329,21 @@ GGUF_FORMATS = {
 }
 # By bits and columns. Codes of 4 bits are unsigned, and those of 8 signed.
 AFFINE = {(bits, columns): _affine(bits, columns) for bits in (4, 8) for columns in (32, 128)}
-FORMATS = GGUF_FORMATS | {each.name: each for each in (NVFP4, FP8, *AFFINE.values())}
+# Likewise. Codes of 6 bits count from 32, and those of 8 are signed.
+OFFSET = {
+    each: _offset(*each) for each in ((4, 32), (8, 32), *((bits, 64) for bits in (3, 4, 5, 6, 8)))
+}
+GRIDS = {
+    each.name: each
+    for each in (
+        _grid("GRID3", 1, 4, factors="4u1", indices="64u1", high="8u1"),
+        _grid("GRID3_SMALL", 1 / 2, 4, factors="4u1", indices="64u1"),
+        _grid("GRID2_SMALL", 1 / 8, 8, factors="4u1", indices="32u1"),
+        _grid("GRID2", 1 / 8, 8, factors="8u1", indices="32u1", high="8u1", grid="u1"),
+    )
+}
+FORMATS = (
+    GGUF_FORMATS
+    | GRIDS
+    | {each.name: each for each in (NVFP4, FP8, *AFFINE.values(), *OFFSET.values())}
+)

@@ -20,6 +20,7 @@ _END_PIECES = {
     "</s>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
     "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",
@@ -28,6 +29,7 @@ _END_PIECES = {
     "<|eot_id|>",
     "<|im_end|>",
     "<|return|>",
+    "<|tool_response>",
 }
 _NORMAL_TOKEN = 1
 _SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}

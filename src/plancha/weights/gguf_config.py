@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from plancha.errors import ModelError, brief
-from plancha.weights.gguf_model import ROPE_TENSORS, Quirks, read_quirks
+from plancha.weights.gguf_families import MAX_LAYERS, Family, Header, read_family
+from plancha.weights.gguf_model import ROPE_TENSORS
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
@@ -73,39 +74,43 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "rope.scaling.yarn_ext_factor": [-1, 1],
     "tensor_data_layout": ["reference", "Meta AI original pth"],
 }
-_GEMMA3_27B_LAYERS = 62
-_MAX_LAYERS = 4096
 
 
 def translate_config(metadata: Settings, tensors: dict[str, Tensor]) -> Settings:
     metadata.expect("general.type", "model")
-    quirks = read_quirks(metadata)
+    family = read_family(metadata)
     own = metadata.under(metadata.text("general.architecture") + ".")
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{metadata.origin} has no token embedding, so it is no language model")
     metadata.expect("prism.hadamard.version")  # the weights are rotated
-    _refuse_unread_keys(own, quirks)
+    _refuse_unread_keys(own, family)
 
-    config = {ours: own.values[key] for key, ours in _CONFIG_KEYS.items() if key in own}
-    config |= quirks.config | _windows(own, quirks)
+    keys = _CONFIG_KEYS | family.keys
+    config = family.config | {
+        ours: own.values[key] for key, ours in keys.items() if ours and key in own
+    }
+    config |= _windows(own, family)
     config |= {
-        "model_type": quirks.model_type,
+        "model_type": family.model_type,
         "vocab_size": tensors["token_embd.weight"].rows,
         "tie_word_embeddings": "output.weight" not in tensors,
-        "rope_parameters": _rope(own, tensors, quirks),
+        "rope_parameters": _rope(own, tensors, family),
     }
     if "rope.scaling.original_context_length" in own:
         config["original_max_position_embeddings"] = None  # or Phi-3's default would prevail
-    if quirks.model_type == "gemma3_text":
-        # The files leave this out. It is the size of a head in all but the largest model.
-        is_largest = own.size("block_count") == _GEMMA3_27B_LAYERS
-        config["query_pre_attn_scalar"] = _even_share(own) if is_largest else _head_dim(own)
-    return Settings(metadata.origin, config)
+    if "nextn_predict_layers" in family.keys:  # the last blocks only draft tokens
+        config["num_hidden_layers"] = own.size("block_count") - own.get(
+            "nextn_predict_layers", int, 0
+        )
+    usual = Settings(metadata.origin, config)
+    return usual.with_changes(family.derive(Header(own, tensors, usual)))
 
 
-def _refuse_unread_keys(own: Settings, quirks: Quirks) -> None:
+def _refuse_unread_keys(own: Settings, family: Family) -> None:
     known = _CONFIG_KEYS.keys() | _ROPE_KEYS.keys() | _INTERPRETED_KEYS
     for key, value in own.values.items():
+        if key in family.keys:
+            continue
         if key in _NEUTRAL_VALUES:
             own.expect(key, *_NEUTRAL_VALUES[key])
         elif not (key in known or key.startswith(_HARMLESS_KEYS) or _is_zero(value)):
@@ -113,39 +118,33 @@ def _refuse_unread_keys(own: Settings, quirks: Quirks) -> None:
                 f"{own.origin} sets {brief(key)} to {brief(value)}, which is not supported"
             )
     # These have a meaning here in only some architectures.
-    if quirks.model_type != "gemma3_text":
+    if "rope.freq_base_swa" not in family.keys:
         own.expect("rope.freq_base_swa", own.values.get("rope.freq_base"))
-    if quirks.model_type != "smollm3" and not all(own.items("attention.rope_pattern", bool, [])):
+    if family.model_type != "smollm3" and not all(own.items("attention.rope_pattern", bool, [])):
         own.expect("attention.rope_pattern")
-    if quirks.pairs_adjacent:
-        own.expect("rope.dimension_count", _head_dim(own))
+    if family.pairs_adjacent:
+        share = own.size("embedding_length") // own.size("attention.head_count")
+        own.expect("rope.dimension_count", own.size("attention.key_length", share))
 
 
 def _is_zero(value: object) -> bool:
     return type(value) in (int, float) and value == 0
 
 
-def _even_share(own: Settings) -> int:
-    return own.size("embedding_length") // own.size("attention.head_count")
-
-
-def _head_dim(own: Settings) -> int:
-    return own.size("attention.key_length", _even_share(own))
-
-
-def _windows(own: Settings, quirks: Quirks) -> dict[str, Any]:
+def _windows(own: Settings, family: Family) -> dict[str, Any]:
     if not (window := own.values.get("attention.sliding_window")):
         return {"sliding_window": None}
     # A Mistral has the architecture llama, and its window in every layer.
     match own.values.get(
-        "attention.sliding_window_pattern", 0 if quirks.model_type == "llama" else None
+        "attention.sliding_window_pattern",
+        0 if family.model_type in ("llama", "ministral3") else None,
     ):
         case list(slides):
             pass
         case int(period):  # the last layer of each period has none
-            layers = range(1, min(own.size("block_count"), _MAX_LAYERS) + 1)
+            layers = range(1, min(own.size("block_count"), MAX_LAYERS) + 1)
             slides = [not period or layer % period for layer in layers]
-        case None if quirks.model_type in ("gemma3_text", "gpt_oss", "phi3"):
+        case None if family.model_type in ("gemma3_text", "gpt_oss", "phi3"):
             return {"sliding_window": window}
         case None if own.size("attention.sliding_window") >= own.size("context_length"):
             return {"sliding_window": None}
@@ -157,12 +156,12 @@ def _windows(own: Settings, quirks: Quirks) -> dict[str, Any]:
     return {"sliding_window": window, "layer_types": kinds}
 
 
-def _rope(own: Settings, tensors: dict[str, Tensor], quirks: Quirks) -> dict[str, Any]:
+def _rope(own: Settings, tensors: dict[str, Tensor], family: Family) -> dict[str, Any]:
     rope = {ours: own.values[key] for key, ours in _ROPE_KEYS.items() if key in own}
     for name, ours in ROPE_TENSORS.items():
         if name in tensors and tensors[name].nbytes:
             rope[ours] = tensors[name].values().tolist()
-    if quirks.model_type == "gpt_oss":
+    if family.model_type == "gpt_oss":
         rope.setdefault("truncate", False)  # its first files had no key for this
 
     kind = own.text("rope.scaling.type", "linear")

@@ -4,10 +4,12 @@ The `gguf` package's reader makes an array for each of a vocabulary's strings, w
 than all the rest of start-up.
 """
 
+import io
 import logging
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +18,8 @@ import numpy as np
 
 from plancha.errors import ModelError, brief
 from plancha.weights.extents import Extent, check_extents
-from plancha.weights.formats import GGUF_FORMATS, Q8_0, Format
+from plancha.weights.formats import FORMATS, GGUF_FORMATS, Q8_0, Format
+from plancha.weights.grid_formats import in_grid_format
 from plancha.weights.quantize import recode
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor, stored_tensor
@@ -28,8 +31,9 @@ MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _TENSOR_TYPES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 12: "Q4_K",
-    13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16", 39: "MXFP4",
+    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K",
+    11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS",
+    30: "BF16", 39: "MXFP4",
 }  # fmt: skip
 # Several times what the largest vocabularies need. In a file of gigabytes, a damaged length or
 # count would otherwise fill the memory before anything showed it to be wrong.
@@ -37,11 +41,13 @@ _MAX_HEADER_BYTES = 64 << 20
 _MAX_HEADER_VALUES = 4 << 20
 _MAX_NESTING = 4
 _MAX_DIMENSIONS = 4
+# An image tower, or layers that only draft tokens.
+_SIDE_FILE = re.compile(r"mmproj|(^|/)mtp-", re.IGNORECASE)
 
 
 def read_gguf(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     with path.open("rb") as file:
-        header = _Header(path, file)
+        header = _Header(path, file, path.stat().st_size)
         if header.take(4) != MAGIC:
             raise ModelError(f"{path} is not a GGUF file")
         if (version := header.scalar("I")) not in (2, 3):
@@ -66,6 +72,17 @@ def read_gguf(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     return metadata, tensors
 
 
+def read_architecture(name: str, start: bytes) -> str | None:
+    """From a file's first bytes, if they reach that far."""
+    header = _Header(Path(name), io.BytesIO(start), len(start))
+    with suppress(ModelError):
+        header.take(24)  # the magic word, the version and two counts
+        while header.string() != "general.architecture":
+            header.typed_value()
+        return str(header.typed_value())
+    return None
+
+
 def read_gguf_model(path: Path) -> tuple[Settings, dict[str, Tensor]]:
     """A model's metadata and tensors, given any of its parts, in formats that have kernels."""
     first, *rest = map(path.with_name, split_names(path.name))
@@ -85,7 +102,8 @@ def read_gguf_model(path: Path) -> tuple[Settings, dict[str, Tensor]]:
             f"{first} is of a model with {count} tensors, but there are {len(tensors)}"
         )
 
-    foreign = {n: t for n, t in tensors.items() if t.format not in GGUF_FORMATS.values()}
+    tensors = {name: in_grid_format(tensor) for name, tensor in tensors.items()}
+    foreign = {n: t for n, t in tensors.items() if t.format not in FORMATS.values()}
     if foreign:
         logger.warning(
             "There are no kernels for %s; %d tensors are rounded to Q8_0, which takes more memory",
@@ -101,6 +119,18 @@ def split_names(name: str) -> list[str]:
         return [name]
     stem, count, suffix = match.groups()
     return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
+
+
+def gguf_models(files: Sequence[str], tag: str) -> list[str]:
+    """The first part of each model whose name ends in the tag, such as Q4_K_M."""
+    if tag in files:
+        return split_names(tag)[:1]
+    ending = rf"(^|[-./]|(?<![a-z]\d)_){re.escape(tag)}" if tag else ""
+    pattern = re.compile(
+        rf"{ending}(-\d{{5}}-of-\d{{5}})?(\.gguf)$|{ending}$(?<=\.gguf)", re.IGNORECASE
+    )
+    models = (file for file in files if pattern.search(file) and not _SIDE_FILE.search(file))
+    return sorted({split_names(file)[0] for file in models})
 
 
 @cache
@@ -122,10 +152,10 @@ def _foreign_format(type_id: int) -> Format | str:
 
 
 class _Header:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
         self._path = path
         self._file = file
-        self._left = min(path.stat().st_size, _MAX_HEADER_BYTES)
+        self._left = min(size, _MAX_HEADER_BYTES)
         self._values_left = _MAX_HEADER_VALUES
 
     def take(self, size: int) -> bytes:

@@ -1,20 +1,22 @@
 """A GGUF model's tensors in Hugging Face's terms, so that models know only one set of names."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from plancha.errors import ModelError, brief
+from plancha.weights.gguf_families import read_family
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
+_NAME = re.compile(r"^(?:blk\.(\d{1,9})\.)?((.*?)(\.weight|\.bias)?)$")
 ROPE_TENSORS = {
     "rope_freqs.weight": "divisors",
     "rope_factors_long.weight": "long_factor",
     "rope_factors_short.weight": "short_factor",
 }
+# A key with no suffix stands for a weight and its bias.
 _TENSOR_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -26,7 +28,7 @@ _TENSOR_NAMES = {
     "attn_qkv": "self_attn.qkv_proj",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
-    "attn_sinks": "self_attn.sinks",
+    "attn_sinks.weight": "self_attn.sinks",
     "attn_output": "self_attn.o_proj",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "post_attention_layernorm",
@@ -41,83 +43,33 @@ _TENSOR_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class Quirks:
-    """How one architecture's GGUF files differ from the usual, and from its safetensors."""
-
-    model_type: str
-    config: dict[str, Any] = field(default_factory=dict)
-    names: dict[str, str] = field(default_factory=dict)
-    layers: str = "model.layers"
-    pairs_adjacent: bool = False  # in the rows of the query and key projections
-
-
-_QUIRKS = {
-    "llama": Quirks("llama", pairs_adjacent=True),
-    "smollm3": Quirks("smollm3", pairs_adjacent=True),
-    "qwen2": Quirks("qwen2"),
-    "qwen3": Quirks("qwen3"),
-    "qwen3moe": Quirks("qwen3_moe", {"norm_topk_prob": True}),
-    "gpt-oss": Quirks("gpt_oss", {"gate_and_up_alternate": False}, {"ffn_gate_inp": "mlp.router"}),
-    "phi3": Quirks("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
-    "gemma3": Quirks(
-        "gemma3_text",
-        {"norm_weights_include_one": True},
-        {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"},
-    ),
-    "gpt2": Quirks(
-        "gpt2",
-        {"matrices_are_by_output": True},
-        {
-            "token_embd": "wte",
-            "position_embd": "wpe",
-            "output_norm": "ln_f",
-            "attn_norm": "ln_1",
-            "attn_qkv": "attn.c_attn",
-            "attn_output": "attn.c_proj",
-            "ffn_norm": "ln_2",
-            "ffn_up": "mlp.c_fc",
-            "ffn_down": "mlp.c_proj",
-        },
-        layers="h",
-    ),
-}
-
-
-def read_quirks(metadata: Settings) -> Quirks:
-    architecture = metadata.text("general.architecture")
-    if architecture not in _QUIRKS:
-        raise ModelError(
-            f"{metadata.origin} has the unsupported architecture {brief(architecture)}; "
-            f"supported: {', '.join(sorted(_QUIRKS))}"
-        )
-    return _QUIRKS[architecture]
-
-
 def translate_tensors(
     metadata: Settings, config: Settings, tensors: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    quirks = read_quirks(metadata)
-    names = _TENSOR_NAMES | quirks.names
+    family = read_family(metadata)
+    names = _TENSOR_NAMES | family.names
     queries = config.size("num_attention_heads")
     keys = config.size("num_key_value_heads", queries)
     # The heads that RoPE turns, and those that follow them unturned.
     heads = {"attn_q": (queries, 0), "attn_k": (keys, 0), "attn_qkv": (queries + keys, keys)}
-    translated = {}
+    own = metadata.under(metadata.text("general.architecture") + ".")
+    has_drafts, translated = own.values.get("nextn_predict_layers"), {}
     for stored, tensor in tensors.items():
         if stored in ROPE_TENSORS:
             continue
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)(\.weight|\.bias)", stored)
-        layer, role, suffix = match.groups() if match else (None, "", "")
-        name = stored
-        if role in names:
-            prefix = f"{quirks.layers}.{layer}." if layer else ""
-            name = prefix + names[role] + ("" if role == "attn_sinks" else suffix)
+        layer, whole, role, suffix = _NAME.findall(stored)[0] if stored.isprintable() else [""] * 4
+        if has_drafts and layer and int(layer) >= config.size("num_hidden_layers"):
+            continue
+        name, prefix = stored, f"{family.layers}.{layer}." if layer else ""
+        if whole in names:
+            name = prefix + names[whole]
+        elif role in names:
+            name = prefix + names[role] + suffix
         if name in translated:
             raise ModelError(
                 f"{metadata.origin} has the tensor {brief(stored)}, whose place another has taken"
             )
-        if quirks.pairs_adjacent and role in heads:
+        if family.pairs_adjacent and role in heads:
             tensor = _separate_pairs(tensor, *heads[role])
         translated[name] = replace(tensor, name=name)
     return translated

@@ -7,7 +7,7 @@ is absent only if the Hub has said so. One that merely cannot be fetched is an e
 import glob
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from plancha.errors import ModelError, brief, first_line
@@ -63,6 +64,37 @@ class HubFolder:
             f"the cache does not say whether {self.name} has {filename}, "
             f"so it must be opened once with the Hub in reach: {self._unlisted_because}"
         )
+
+    def must_fetch(self, filenames: Sequence[str]) -> bool:
+        return not set(filenames) <= set(self.cached_files())
+
+    def sizes(self) -> dict[str, int]:
+        return self._sizes
+
+    def peek(self, filename: str, size: int) -> bytes:
+        url = hub.hf_hub_url(self._repository, self._prefix + filename, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        start, timeout = bytearray(), constants.HF_HUB_ETAG_TIMEOUT
+        # The download that follows explains any fault. A server may also ignore the range.
+        with (
+            suppress(Exception),
+            hub.get_session().stream(
+                "GET", url, headers=headers, timeout=timeout, follow_redirects=True
+            ) as reply,
+        ):
+            for piece in reply.raise_for_status().iter_bytes():
+                if len(start := start + piece) >= size:
+                    break
+        return bytes(start)
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        with suppress(ModelError), self._asking("its files' sizes"):
+            self._check_reachable()
+            tree = hub.list_repo_tree(self._repository, recursive=True, revision=self._commit)
+            sizes = {each.path: each.size for each in tree if isinstance(each, hub.RepoFile)}
+            return {name: sizes[self._prefix + name] for name in self._within([*sizes])}
+        return {}
 
     def newer_files(self) -> list[str]:
         """What the Hub has now, which may be more than it had at the cached commit."""

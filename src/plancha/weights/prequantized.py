@@ -45,7 +45,9 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 def check_method(config: Settings) -> None:
     if not config.values:
         return
-    if (method := config.text("quant_method")) not in _METHODS:
+    is_modelopt = "quant_algo" in config or "quant_algo" in config.section("quantization")
+    config.section("quantization").expect("quant_algo", "FP8", "NVFP4")
+    if (method := config.text("quant_method", "modelopt" if is_modelopt else None)) not in _METHODS:
         raise ModelError(
             f"{config.origin} has the unsupported method {brief(method)}; "
             f"supported: {', '.join(_METHODS)}"

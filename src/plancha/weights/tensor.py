@@ -1,8 +1,10 @@
 """A named tensor that stays in its file until its rows are asked for."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,24 @@ class Tensor:
     def holding(cls, name: str, values: Floats) -> "Tensor":
         rows = values.reshape(-1, values.shape[-1])
         return cls(name, values.shape, F32, lambda start, stop: rows[start:stop])
+
+    @classmethod
+    def joining(cls, parts: Sequence["Tensor"]) -> "Tensor":
+        """Matrices of one format and width, one below another."""
+        starts = [*accumulate((part.rows for part in parts), initial=0)]
+
+        def read(start: int, stop: int) -> Blocks:
+            wanted = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+            return np.concatenate(
+                [
+                    parts[at].read(
+                        max(0, start - starts[at]), min(stop, starts[at + 1]) - starts[at]
+                    )
+                    for at in wanted
+                ]
+            )
+
+        return replace(parts[0], shape=(starts[-1], parts[0].columns), read=read)
 
     @property
     def rows(self) -> int:
@@ -81,6 +101,9 @@ class Tensor:
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 
         return replace(self, shape=(len(outputs), self.columns), read=read)
+
+    def decoded(self) -> "Tensor":
+        return replace(self, format=F32, read=self.decode)
 
     def transposed(self) -> "Tensor":
         if len(self.shape) != 2 or self.format.is_quantised:

@@ -35,6 +35,7 @@ def dismiss(workers: list[Any]) -> None:
 
 class ClusterBackend:
     page_tokens = PAGE_TOKENS
+    state_pages = 0
 
     def __init__(self, stages: list[list[Any]], pages: int, whole: CpuPlan) -> None:
         self.pages = pages

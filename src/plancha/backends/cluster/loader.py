@@ -52,6 +52,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     stages, ranks = device.pipeline_parallel_size, device.tensor_parallel_size
     # What cannot be split or run is refused here, before Ray takes its time to start.
     whole = CpuPlan(graph := record(model.network), workload.layout)
+    parallel.check_splittable(graph)
     parallel.cut_stage(graph, 0, stages)
     parallel.shard(graph, 0, ranks)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from plancha import machine, topology
 from plancha._native import Adapter, Program, Threads
-from plancha.backends.batch import Batch, LowRank, Sample
+from plancha.backends.batch import Batch, Chunk, LowRank, Sample
 from plancha.backends.cpu.kernels import Call, Callback
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.backends.cpu.packing import pack_matrices, padded
@@ -64,12 +64,14 @@ class CpuBackend:
         schedule: str | Schedule = "default",
         thread_pools: MutableMapping[int, Threads] | None = None,
         slow_folder: Path | None = None,
+        offload_folder: Path | None = None,
     ) -> None:
         """`thread_pools` are by size, and are shared with other back ends."""
         self.pages = pages
         self.kv_bytes = pages * plan.page_bytes
         self.page_bytes = plan.page_bytes
         self.windows = plan.kv.windows
+        self.state_pages = plan.state.pages
         self.layers = plan.layers
         self.last_seconds = 0.0  # that the last step spent in native code
         self.schedule_path = schedule_path(plan.matrices, instruction_set, threads)
@@ -87,14 +89,17 @@ class CpuBackend:
         self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
         slow_bytes = pages * plan.kv.slow_page_bytes
         slow = (
-            reserve_on_disk(slow_bytes, slow_folder)
+            reserve_on_disk(slow_bytes, slow_folder, "lower kv_disk_bytes")
             if slow_folder
             else reserve(slow_bytes, huge_pages=True)
         )
         self._slow_kv = slow.reshape(pages, plan.kv.slow_page_bytes)
         self._taps = plan.taps
         nodes = dict.fromkeys(each.node for each in self._placements(schedule))
-        self._matrices = pack_matrices(plan.matrices, threads, list(nodes))
+        mapped = plan.sparse_matrices if offload_folder else []
+        self._matrices = pack_matrices(mapped, threads, folder=offload_folder) if mapped else {}
+        resident = [each for each in plan.matrices if each not in self._matrices]
+        self._matrices |= pack_matrices(resident, threads, list(nodes))
         owners = plan.buffer_owners
         buffers = {owner: _buffer(max_tokens, owner.width) for owner in set(owners.values())}
         self._buffers = {value: buffers[owner] for value, owner in owners.items()}
@@ -121,6 +126,9 @@ class CpuBackend:
             Sample._make((*result, self._hidden[row].copy() if wanted.hidden else None))
             for row, (wanted, result) in enumerate(results)
         ]
+
+    def accept_drafts(self, chunks: Sequence[Chunk]) -> None:
+        self._program.accept_drafts(Batch(chunks, ()))
 
     def tapped(self, rows: int) -> list[Floats]:
         layers = (

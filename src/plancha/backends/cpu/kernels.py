@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plancha._native import Finish
-from plancha.backends.cpu import kv_plan
+from plancha.backends.cpu import kv_plan, state_plan
 from plancha.backends.cpu.packing import padded
 from plancha.graph import nodes
 from plancha.graph.layers import SILU, Linear
@@ -51,7 +51,7 @@ def _embed(node: nodes.Embed) -> Call:
 
 def _normalise(node: nodes.Normalise) -> Call:
     weights = (each.values() for each in (node.norm.weight, node.norm.bias) if each)
-    return _row_op("norm", node, *weights, number=node.norm.epsilon)
+    return _row_op("norm", node, *weights, number=node.norm.epsilon, size=node.norm.run)
 
 
 def _project(node: FusedProject) -> Call:
@@ -68,12 +68,25 @@ def _project(node: FusedProject) -> Call:
 def _mix_experts(node: nodes.MixExperts) -> Call:
     experts = node.experts
     layers = [tuple(map(_weights, each)) for each in (experts.gates, experts.ups, experts.downs)]
-    routing = experts.activation, experts.chosen, experts.normalise
+    routing = experts.activation, experts.routing
     return Call("mix_experts", (node.x, node.scores, *layers, *routing, node.add_to, node.out))
 
 
 def _rope_angles(node: nodes.RopeAngles) -> Call:
-    return Call("rope_angles", (node.rope.frequencies, node.rope.magnitude, node.out))
+    rope = node.rope
+    magnitude = rope.magnitude, rope.growth, rope.period
+    return Call("rope_angles", (rope.frequencies, *magnitude, rope.lag, node.out))
+
+
+def _choose_keys(node: kv_plan.PagedChooseKeys) -> Call:
+    sizes = node.index.group_tokens, node.index.chosen_groups
+    return Call("choose_keys", (node.queries, node.keys, *sizes, node.group, node.offset))
+
+
+def _embed_ngrams(node: nodes.EmbedNgrams) -> Call:
+    multipliers, heads, separator = node.hashing
+    hashing = np.array(multipliers, np.uint64), np.array(heads, np.int32), separator
+    return Call("embed_ngrams", (node.history, node.table, node.table.columns, *hashing, node.out))
 
 
 def _attend(node: kv_plan.PagedAttend) -> Call:
@@ -82,7 +95,32 @@ def _attend(node: kv_plan.PagedAttend) -> Call:
     call = *node.inputs, node.cache, *rule
     if node.sketch:
         return Call("attend_fetched", (call, *node.sketch, node.out))
+    if state.index:
+        return Call("attend_chosen", (call, node.out))
     return Call("attend_heavy_hitters" if node.evicts else "attend", (call, node.out))
+
+
+def _attend_again(node: kv_plan.PagedAttendAgain) -> Call:
+    state = node.attention
+    rule = state.kv_heads, state.scale, state.window or _NO_WINDOW
+    return Call("attend_again", (node.queries, node.cache, *rule, node.out))
+
+
+def _project_heads(node: nodes.ProjectHeads) -> Call:
+    return Call("project_heads", (node.x, tuple(node.weights), node.weights[0].columns, node.out))
+
+
+def _convolve(node: state_plan.PagedConvolve) -> Call:
+    layer, spare = node.convolution, padded(node.x.width) - node.x.width
+    weights = np.pad(np.vstack([layer.weights.T, layer.bias]), [(0, 0), (0, spare)]).ravel()
+    return Call("convolve", (node.x, weights, layer.has_silu, node.places, node.out))
+
+
+def _recur(node: state_plan.PagedRecur) -> Call:
+    rule, inputs = node.rule, (node.x, node.steps, node.strengths)
+    heads = np.stack([rule.step_biases, rule.rates, rule.skips], axis=1)
+    keys = rule.key_heads, rule.key_dim, rule.keys_alternate
+    return Call("recur", (*inputs, *keys, heads, node.places, node.out))
 
 
 def _weights(layer: Linear) -> tuple[Tensor, Floats | None]:
@@ -92,15 +130,27 @@ def _weights(layer: Linear) -> tuple[Tensor, Floats | None]:
 
 KERNELS: dict[type[Node], Kernel] = {
     nodes.Embed: _embed,
+    nodes.TokenNumbers: lambda node: Call("token_numbers", (node.out,)),
+    nodes.EmbedNgrams: _embed_ngrams,
     nodes.Add: lambda node: _row_op("add", node),
+    nodes.Multiply: lambda node: _row_op("multiply", node, size=int(node.is_sigmoid)),
+    nodes.Scale: lambda node: _row_op("scale", node, number=node.factor),
+    nodes.Cap: lambda node: _row_op("cap", node, number=node.limit),
+    nodes.SignedRoot: lambda node: _row_op("signed_root", node, number=node.floor),
+    nodes.Join: lambda node: _row_op("join", node, size=node.heads),
     nodes.Normalise: _normalise,
     nodes.GatherColumns: lambda node: Call("gather", (node.x, node.order, node.out)),
     FusedProject: _project,
+    nodes.ProjectHeads: _project_heads,
     nodes.MixExperts: _mix_experts,
     nodes.RopeAngles: _rope_angles,
     nodes.Rotate: lambda node: _row_op("rotate", node, size=node.head_dim),
     kv_plan.Hadamard: lambda node: _row_op("hadamard", node, size=node.order),
     kv_plan.Rebase: lambda node: _row_op("rebase", node, node.basis, size=node.head_dim),
+    kv_plan.PagedChooseKeys: _choose_keys,
     kv_plan.PagedAttend: _attend,
+    kv_plan.PagedAttendAgain: _attend_again,
+    state_plan.PagedConvolve: _convolve,
+    state_plan.PagedRecur: _recur,
     nodes.Select: lambda node: Call("select", (tuple(zip(node.xs, node.out, strict=True)),)),
 }

@@ -7,10 +7,10 @@ import numpy as np
 
 from plancha._native import LEDGER_BYTES, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
-from plancha.backends.kv_layout import KvLayout
+from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.errors import ModelError
 from plancha.graph.layer_groups import layer_groups
-from plancha.graph.nodes import Attend, Graph, Node, RowWise, Value
+from plancha.graph.nodes import Attend, AttendAgain, ChooseKeys, Graph, Node, RowWise, Value
 from plancha.weights.formats import Floats
 
 _NOTHING = np.empty(0, np.float32)
@@ -34,6 +34,17 @@ class PagedAttend(Attend):
     cache: CacheSpec
     evicts: bool  # under h2o
     sketch: tuple[CacheSpec, Floats] | None  # under infinigen: the sketches, and their basis
+
+
+@dataclass(eq=False)
+class PagedAttendAgain(AttendAgain):
+    cache: CacheSpec
+
+
+@dataclass(eq=False)
+class PagedChooseKeys(ChooseKeys):
+    group: int  # whose page table it uses
+    offset: int  # of a page's keys, which are floats
 
 
 @dataclass(eq=False)
@@ -77,22 +88,26 @@ class KvPlan:
     """Its `graph` has a `PagedAttend` for each attention, between the format's rotations."""
 
     def __init__(self, graph: Graph, layout: KvLayout) -> None:
-        if layout.policy in ("h2o", "infinigen") and any(each.window for each in graph.states):
-            raise ModelError(f"kv_policy {layout.policy} cannot be used with sliding-window layers")
-        if layout.calibration:
-            layout.calibration.check_layer_count(len(graph.states))
+        layout.check(graph)
         self._layout = layout
         groups = layer_groups(graph)
         self.windows = [group.window for group in groups]
         self._groups = {layer: at for at, group in enumerate(groups) for layer in group.layers}
         self._pages, self._slow_page = [_Page() for _ in groups], _Page()
-        lowered = (self._lower(n) if isinstance(n, Attend) else [n] for n in graph.nodes)
-        self.graph = graph.with_nodes([node for each in lowered for node in each])
+        self._caches: dict[int, CacheSpec] = {}  # by layer
+        self.graph = graph.with_nodes([new for node in graph.nodes for new in self._lower(node)])
         self.page_bytes = max(page.size for page in self._pages)
         self.slow_page_bytes = self._slow_page.size
 
-    def _lower(self, node: Attend) -> list[Node]:
-        form, dim, fitted = self._layout.format, node.state.head_dim, self._calibration(node)
+    def _lower(self, node: Node) -> list[Node]:
+        if isinstance(node, ChooseKeys):
+            group, index = self._groups[node.layer], node.index
+            offset = self._pages[group].allot(1, 4 * index.dim * PAGE_TOKENS // index.group_tokens)
+            return [PagedChooseKeys(node.queries, node.keys, index, node.layer, group, offset)]
+        return self._lower_attention(node) if isinstance(node, Attend | AttendAgain) else [node]
+
+    def _lower_attention(self, node: Attend | AttendAgain) -> list[Node]:
+        form, dim, fitted = self._layout.format, node.attention.head_dim, self._calibration(node)
         nodes: list[Node] = []
 
         def prepared(x: Value, is_scored: bool) -> Value:
@@ -102,11 +117,18 @@ class KvPlan:
                 nodes.append(Rebase(x, fitted["basis"], dim, x := Value(x.width)))
             return x
 
-        queries, keys, values = map(prepared, node.inputs, (True, True, False))
+        queries, policy = prepared(node.queries, True), self._layout.policy
         out = Value(node.out.width) if form.is_rotated else node.out
-        cache, sketch = self._allot(node, fitted), self._allot_sketch(node, fitted)
-        attention = queries, keys, values, node.state, node.layer, out
-        nodes.append(PagedAttend(*attention, cache, self._layout.policy == "h2o", sketch))
+        if isinstance(node, Attend):
+            keys, values = prepared(node.keys, True), prepared(node.values, False)
+            cache = self._caches[node.layer] = self._allot(node, fitted)
+            paging = cache, policy == "h2o", self._allot_sketch(node, fitted)
+            nodes.append(PagedAttend(queries, keys, values, node.state, node.layer, out, *paging))
+        elif policy in ("h2o", "infinigen"):
+            raise ModelError(f"kv_policy {policy} cannot be used with layers that share a cache")
+        else:
+            cache = self._caches[node.layer]
+            nodes.append(PagedAttendAgain(queries, node.attention, node.layer, out, cache))
         if form.is_rotated:  # the rotation is its own inverse
             nodes.append(Hadamard(out, hadamard_order(dim), node.out))
         return nodes
@@ -133,12 +155,12 @@ class KvPlan:
         offset = self._pages[0].allot(heads, slab_bytes("SKETCH", columns))
         return CacheSpec("SKETCH", columns, 0, offset), fitted["skews"] if is_sketched else _NOTHING
 
-    def _calibration(self, node: Attend) -> dict[str, Floats]:
+    def _calibration(self, node: Attend | AttendAgain) -> dict[str, Floats]:
         """The layer's, for keys as the kernels will see them."""
         if not (found := self._layout.calibration):
             return {}
-        layer, dim, form = node.layer, node.state.head_dim, self._layout.format
-        found.check_heads(node.state.kv_heads, dim)
+        layer, dim, form = node.layer, node.attention.head_dim, self._layout.format
+        found.check_heads(node.attention.kv_heads, dim)
         # In float64, so that the order in which BLAS adds all but never shows.
         turn = hadamard_matrix(dim).astype(np.float64) if form.is_rotated else np.eye(dim)
         key_turn = turn @ found.bases[layer] if form.calibration == "basis" else turn

@@ -6,11 +6,13 @@ from plancha import machine, topology
 from plancha._native import instruction_sets
 from plancha.backends.config import DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
+from plancha.backends.cpu.packing import packed_bytes
 from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import Needs, Room, log_memory, size_pool
 from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError, brief
+from plancha.files import user_path
 from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
@@ -23,6 +25,7 @@ def capabilities(device: DeviceConfig) -> Feature:
         FromBackend.ALL_HEADS,
         FromBackend.ATTENTION_SCORES,
         FromBackend.FITTED_CODING,
+        FromBackend.MAPPED_WEIGHTS,
         FromBackend.NATIVE_KERNELS,
         FromBackend.TAPS,
         FromBackend.WHOLE_PAGES,
@@ -40,7 +43,18 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     threads = device.threads or topology.default_threads()
     plan = CpuPlan(record(model.network), workload.layout)
     activations = plan.activation_bytes(workload.step_tokens)
-    needs = Needs(plan.weight_bytes, plan.page_bytes, plan.kv.slow_page_bytes, activations)
+    sparse = sum(map(packed_bytes, plan.sparse_matrices))
+    mapped = sparse if device.offload_dir else 0
+    if device.offload_dir and not mapped:
+        raise ModelError("offload_dir needs a model with experts or large embeddings")
+    needs = Needs(
+        plan.weight_bytes - mapped,
+        plan.page_bytes,
+        plan.kv.slow_page_bytes,
+        activations,
+        plan.state.pages,
+        sparse - mapped,
+    )
     room = Room(machine.available_memory(), neighbours.reserved_bytes)
     pages, context = size_pool(model.network.max_positions, plan.kv.windows, needs, room, workload)
     backend = CpuBackend(
@@ -53,10 +67,13 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
         schedule=target.schedule if isinstance(target, CpuBackend) else device.schedule,
         thread_pools=neighbours.thread_pools,
         slow_folder=workload.slow_folder,
+        offload_folder=user_path(device.offload_dir) if device.offload_dir else None,
     )
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
     log_memory(needs, (matrix.format.name for matrix in plan.matrices), backend, context)
+    if mapped:
+        logger.info("Mapped: %s more of weights, in %s", format_bytes(mapped), device.offload_dir)
     if needs.slow_page_bytes:
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)

@@ -26,9 +26,10 @@ def reserve(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     return np.frombuffer(memory, np.uint8, size)
 
 
-def reserve_on_disk(size: int, folder: Path) -> NDArray[np.uint8]:
+def reserve_on_disk(size: int, folder: Path, remedy: str) -> NDArray[np.uint8]:
     """The system keeps in memory what it has room for. The file has no name, so none is left."""
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.truncate(size)
             if sys.platform == "linux":  # or a full disk would kill the process at some later write
@@ -36,6 +37,6 @@ def reserve_on_disk(size: int, folder: Path) -> NDArray[np.uint8]:
             memory = mmap.mmap(file.fileno(), size)
     except OSError as error:
         raise ModelError(
-            f"cannot take {format_bytes(size)} in {folder}: {error.strerror}; lower kv_disk_bytes"
+            f"cannot take {format_bytes(size)} in {folder}: {error.strerror}; {remedy}"
         ) from error
     return np.frombuffer(memory, np.uint8, size)

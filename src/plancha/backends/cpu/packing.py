@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha._native import PANEL, interleave, place_memory
-from plancha.backends.cpu.memory import reserve
+from plancha._native import PANEL, interleave, place_memory, set_grids
+from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.progress import progress
-from plancha.weights.formats import BF16, Blocks
+from plancha.weights.formats import BF16, GRIDS, Blocks
+from plancha.weights.grid_formats import grid_words
 from plancha.weights.tensor import Tensor
 
 Panels = NDArray[np.uint8]  # [panel, byte]
@@ -32,13 +34,20 @@ def packed_bytes(tensor: Tensor) -> int:
 
 
 def pack_matrices(
-    tensors: Sequence[Tensor], threads: int, nodes: Sequence[int] = ()
+    tensors: Sequence[Tensor], threads: int, nodes: Sequence[int] = (), folder: Path | None = None
 ) -> dict[Tensor, Panels]:
     """Pack them end to end in the order given, so that a step reads memory front to back.
 
-    `nodes` are the NUMA nodes of the threads that will read them.
+    `nodes` are the NUMA nodes of the threads that will read them. With a folder, they go in a file.
     """
-    arena = reserve(sum(map(packed_bytes, tensors)), huge_pages=True)
+    if any(tensor.format in GRIDS.values() for tensor in tensors):
+        _load_grids()
+    size = sum(map(packed_bytes, tensors))
+    arena = (
+        reserve_on_disk(size, folder, "name another offload_dir")
+        if folder
+        else reserve(size, huge_pages=True)
+    )
     ends = np.cumsum([packed_bytes(tensor) for tensor in tensors])
     packed = {
         tensor: part.reshape(padded(tensor.rows) // PANEL, -1)
@@ -52,8 +61,8 @@ def pack_matrices(
 
     runs = [(tensor, *run) for tensor, out in packed.items() for run in _runs(tensor, out)]
     with progress("Loading weights", len(arena)) as advance, ThreadPoolExecutor(threads) as pool:
-        for size in pool.map(lambda run: _pack(*run), runs):
-            advance(size)
+        for done in pool.map(lambda run: _pack(*run), runs):
+            advance(done)
     return packed
 
 
@@ -65,6 +74,11 @@ def node_shares(panels: Panels, nodes: int) -> list[Panels]:
     if panels.nbytes < nodes * _LEAST_NODE_BYTES:
         return []
     return np.split(panels, [len(panels) * node // nodes for node in range(1, nodes)])
+
+
+@cache
+def _load_grids() -> None:
+    set_grids(grid_words())
 
 
 def _runs(tensor: Tensor, out: Panels) -> Iterator[tuple[int, Panels]]:
@@ -92,9 +106,9 @@ def _pack(tensor: Tensor, first_row: int, out: Panels) -> int:
 def _interleave(blocks: Blocks, out: Panels, *, is_paired: bool) -> None:
     """Give every element of a block a last axis: the rows of its panel."""
     if names := blocks.dtype.names:
-        if "fifth" in names:
+        for name in {"fifth", "signs"}.intersection(names):
             blocks = blocks.copy()
-            blocks["fifth"] = _by_step(blocks["fifth"])
+            blocks[name] = _by_step(blocks[name])
         fields = [(blocks.dtype[n].base.itemsize, math.prod(blocks.dtype[n].shape)) for n in names]
     else:
         size = 4 if is_paired else blocks.itemsize

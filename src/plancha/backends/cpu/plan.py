@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from plancha.backends.cpu.kernels import KERNELS, Kernel
 from plancha.backends.cpu.kv_plan import KvPlan
 from plancha.backends.cpu.packing import packed_bytes, padded
+from plancha.backends.cpu.state_plan import StatePlan
 from plancha.backends.kv_layout import KvLayout
 from plancha.graph import passes
-from plancha.graph.nodes import Attend, Graph, Node
+from plancha.graph.nodes import Attend, Embed, EmbedNgrams, Graph, MixExperts, Node
+from plancha.weights.tensor import Tensor
 
 
 class CpuPlan:
@@ -19,7 +21,8 @@ class CpuPlan:
     ) -> None:
         layout = layout or KvLayout()
         self.kv = KvPlan(graph, layout)
-        self.graph = passes.fuse_projections(passes.select_early(self.kv.graph))
+        self.state = StatePlan(self.kv.graph, self.kv.page_bytes)
+        self.graph = passes.fuse_projections(passes.select_early(self.state.graph))
         self.graph.require_kernels(kernels, "cpu")
         self.kernels = kernels
         self.matrices = self.graph.matrices
@@ -34,8 +37,20 @@ class CpuPlan:
         return sum(map(packed_bytes, self.matrices))
 
     @property
+    def sparse_matrices(self) -> list[Tensor]:
+        """Those of which a token reads little: experts, and embeddings that are not also a head."""
+        nodes = self.graph.nodes
+        dense = {
+            each
+            for node in nodes
+            if not isinstance(node, Embed | EmbedNgrams | MixExperts)
+            for each in node.matrices
+        }
+        return [each for each in self.matrices if each not in dense]
+
+    @property
     def page_bytes(self) -> int:
-        return self.kv.page_bytes
+        return self.state.page_bytes
 
     def activation_bytes(self, rows: int) -> int:
         """With a large vocabulary, most of these are the logits."""

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import torch
 
-from plancha.backends.batch import Batch, Chunk, LogitsRequest, LowRank, Sample, Sampling, tables_of
+from plancha.backends.batch import (
+    Batch,
+    Chunk,
+    LogitsRequest,
+    LowRank,
+    Sample,
+    Sampling,
+    state_of,
+    tables_of,
+)
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.torch.graphs import Graphs
 from plancha.backends.torch.matrices import load_matrices
@@ -37,6 +46,7 @@ class TorchBackend:
         self.page_bytes = program.cache.page_bytes
         self.kv_bytes = pages * self.page_bytes
         self.windows = program.cache.windows
+        self.state_pages = program.states.pages
         self.layers = program.layers
         self._graphs: Graphs | None = None
         self._program = program
@@ -92,6 +102,10 @@ class TorchBackend:
                     results[row] = results[row]._replace(hidden=state)
             return results
 
+    def accept_drafts(self, chunks: Sequence[Chunk]) -> None:
+        with self._turn:
+            self._program.states.accept_drafts(chunks)
+
     def page(self, index: int) -> memoryview:
         return self.cache.read(index)
 
@@ -104,7 +118,9 @@ class TorchBackend:
         The order of a sum is finally up to the device's own libraries and compiler.
         """
         groups = len(self.windows)
-        length = min(sum(_TRIAL_CHUNKS), context, self.pages // groups * PAGE_TOKENS)
+        length = min(
+            sum(_TRIAL_CHUNKS), context, (self.pages - self.state_pages) // groups * PAGE_TOKENS
+        )
         tables = tables_of(range(-(-length // PAGE_TOKENS)), groups)
         tokens = [7919 * at % self._vocab_size for at in range(length)]
 
@@ -112,7 +128,7 @@ class TorchBackend:
             start, rows = 0, []
             for size in sizes:
                 if piece := tokens[start : start + min(size, max_tokens)]:
-                    chunk = Chunk(piece, start, tables)
+                    chunk = Chunk(piece, start, tables, state=state_of(self))
                     self.run(Batch([chunk], [LogitsRequest(row) for row in range(len(piece))]))
                     rows.append(self.logits.tobytes())
                     start += len(piece)

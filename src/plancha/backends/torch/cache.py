@@ -30,6 +30,8 @@ _CODINGS = {
 }
 _RANGE_BYTES = 16
 _ALIGNMENT = 64
+# For a model with no attention, whose pages hold only recurrent states.
+_STATE_SLOT_BYTES = 1024
 
 
 class Slots(NamedTuple):
@@ -54,11 +56,22 @@ class CacheLayer:
     codings: tuple[str, str]
     hadamard_order: int  # 1 if heads are not rotated
     mean_keys: torch.Tensor | None  # rotated, and taken off before coding
+    index_dim: int = 0  # a slot ends with this many floats, for sparse attention
     memory: torch.Tensor = field(init=False)
 
     @property
-    def slot_bytes(self) -> int:
+    def kv_bytes(self) -> int:
         return sum(_aligned(self.kv_heads * size) for _, size in self._sections())
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.kv_bytes + _aligned(4 * self.index_dim)
+
+    @property
+    def index_keys(self) -> torch.Tensor:
+        return self.memory[:, self.kv_bytes : self.kv_bytes + 4 * self.index_dim].view(
+            torch.float32
+        )
 
     def split(self, rows: torch.Tensor) -> Slots:
         views, start = [], 0
@@ -78,15 +91,14 @@ class CacheLayer:
 
 class Cache:
     def __init__(self, graph: Graph, layout: KvLayout, device: Device) -> None:
-        if layout.calibration:
-            layout.calibration.check_layer_count(len(graph.states))
+        layout.check(graph)
         self._layout = layout
         self._device = device
         self._groups = layer_groups(graph)
         self.windows = [group.window for group in self._groups]
         group_of = {layer: at for at, group in enumerate(self._groups) for layer in group.layers}
         self.layers = [self._layer(at, group_of[at], each) for at, each in enumerate(graph.states)]
-        self._page_layers = max(len(group.layers) for group in self._groups)
+        self._page_layers = max(1, *(len(group.layers) for group in self._groups))
         self._pool = self._host = torch.empty(0)
         # Metal takes commands from one thread at a time. Elsewhere, pages move during steps.
         self.turn = threading.Lock()
@@ -113,6 +125,7 @@ class Cache:
             _CODINGS[form.kernel],
             hadamard_order(dim) if form.is_rotated else 1,
             mean_keys,
+            state.index.dim if state.index else 0,
         )
 
     def allocate(self, pages: int) -> None:
@@ -137,6 +150,13 @@ class Cache:
             target = self._pool[:, page]
             target.copy_(shared(np.frombuffer(content, np.uint8)).view(target.shape))
 
+    def read_floats(self, pages: Sequence[int]) -> torch.Tensor:
+        return self._pool[:, list(pages)].flatten().view(torch.float32)
+
+    def write_floats(self, pages: Sequence[int], numbers: torch.Tensor) -> None:
+        shape = self._page_layers, len(pages), *self._pool.shape[2:]
+        self._pool[:, list(pages)] = numbers.view(torch.uint8).view(shape)
+
     def allocate_host(self, slots: int) -> None:
         self._host = torch.empty((slots, *self._pool[:, 0].shape), dtype=torch.uint8)
         if self._device.is_cuda:
@@ -157,7 +177,7 @@ class Cache:
 
     @property
     def _slot_bytes(self) -> int:
-        return max((layer.slot_bytes for layer in self.layers), default=0)
+        return max((layer.slot_bytes for layer in self.layers), default=_STATE_SLOT_BYTES)
 
 
 def _aligned(size: int) -> int:

@@ -82,8 +82,8 @@ def _choose_dtype(name: str, config: Settings, is_old: bool) -> torch.dtype:
     faults = {}
     if is_old:
         faults[torch.bfloat16] = "this GPU is older than Ampere, and has no bfloat16"
-    if config.text("model_type", "").startswith("gemma3"):
-        faults[torch.float16] = "Gemma 3's activations overflow float16"
+    if config.text("model_type", "").startswith("gemma"):
+        faults[torch.float16] = "Gemma's activations overflow float16"
     if name == "auto":
         is_half = "float16" in (config.values.get("dtype"), config.values.get("torch_dtype"))
         choices = [torch.float16] * is_half + [torch.bfloat16, torch.float16, torch.float32]

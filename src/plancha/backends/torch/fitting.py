@@ -73,7 +73,9 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
 
     with _explained(device.target):
         program = TorchProgram(record(model.network), device, workload.layout)
-        needs = _needs(program, workload)
+        if program.device != device and not (config.asks_for_torch or target):
+            raise ModelError("this model has only plain GPU ops, which --backend torch runs")
+        device, needs = program.device, _needs(program, workload)
         guest = _needs(TorchProgram(record(draft), device), workload) if draft else None
         room = _room(device, workload, needs, guest, neighbours.reserved_bytes)
         # All of a GPU's room is the cache's, as nothing else there needs it.
@@ -148,7 +150,7 @@ def _needs(program: TorchProgram, workload: Workload) -> Needs:
     logit_rows += sum(graph_sizes(_graph_rows(program.device, workload)))
     working = tokens * program.widest * _ACTIVATION_BYTES + 4 * logit_rows * vocabulary
     working += min(tokens, ROWS_AT_ONCE) * vocabulary * _SAMPLING_BYTES
-    return Needs(program.weight_bytes, program.cache.page_bytes, working_bytes=working)
+    return Needs(program.weight_bytes, program.cache.page_bytes, 0, working, program.states.pages)
 
 
 def _room(

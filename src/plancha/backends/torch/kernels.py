@@ -7,7 +7,7 @@ import torch
 from plancha.backends.torch.cache import CacheLayer
 from plancha.backends.torch.matrices import Matrix
 from plancha.backends.torch.step import Step
-from plancha.graph.layers import Activation
+from plancha.graph.layers import Activation, Routing
 
 
 class Scaling(NamedTuple):
@@ -16,6 +16,7 @@ class Scaling(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
     epsilon: float
+    groups: int = 1
 
 
 class Finish(NamedTuple):
@@ -34,12 +35,14 @@ class Finish(NamedTuple):
 class Mixture(NamedTuple):
     """Each matrix and bias is every expert's, one after another."""
 
-    gates: tuple[Matrix, torch.Tensor | None]
+    gates: tuple[Matrix, torch.Tensor | None] | None
     ups: tuple[Matrix, torch.Tensor | None]
     downs: tuple[Matrix, torch.Tensor | None]
     activation: Activation
-    chosen: int
-    normalise: bool
+    routing: Routing
+    # Those of the routing, on the device.
+    bias: torch.Tensor | None = None
+    scales: torch.Tensor | None = None
 
 
 class Heads(NamedTuple):

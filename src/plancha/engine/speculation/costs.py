@@ -4,7 +4,15 @@ import math
 import time
 from dataclasses import dataclass
 
-from plancha.backends.batch import Backend, Batch, Chunk, LogitsRequest, Sampling, tables_of
+from plancha.backends.batch import (
+    Backend,
+    Batch,
+    Chunk,
+    LogitsRequest,
+    Sampling,
+    state_of,
+    tables_of,
+)
 
 _MEMORY = 0.99  # of each step, for what is known of guesses' rows
 _PRIOR_ROWS = 8  # that the first estimate counts as
@@ -66,7 +74,7 @@ class StepCosts:
         def seconds(rows: int, start: int) -> float:
             tables = tables_of([0] * ((start + rows) // backend.page_tokens + 1), groups)
             batch = Batch(
-                [Chunk([0] * rows, start, tables)],
+                [Chunk([0] * rows, start, tables, state=state_of(backend))],
                 [LogitsRequest(i, Sampling()) for i in range(rows)],
             )
             times = []

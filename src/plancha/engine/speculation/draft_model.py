@@ -14,7 +14,8 @@ from plancha.engine.scheduler import Scheduler
 from plancha.engine.speculation.acceptance import GRADES, DraftToken
 from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.speculator import Offer
-from plancha.kv.manager import KvCacheManager
+from plancha.engine.states import plan_state
+from plancha.kv.hybrid import manager_for
 from plancha.kv.pool import PagePool
 from plancha.kv.sequence import Sequence
 
@@ -35,9 +36,10 @@ class ModelDrafter:
         """`vocab_size` counts the tokens that both models have."""
         self._backend = backend
         self._costs = StepCosts.measure(backend, config.step_tokens, max_model_len)
+        self._step_tokens = config.step_tokens
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        self._cache = KvCacheManager(PagePool(backend.pages, backend.page_tokens), backend.windows)
+        self._cache = manager_for(backend, PagePool(backend.pages, backend.page_tokens))
         self._scheduler: Scheduler[Sequence] = Scheduler(self._cache, config.max_num_seqs)
         self._pacer = Pacer(config.step_tokens)
         self._followers: dict[Request, Sequence] = {}
@@ -94,11 +96,14 @@ class ModelDrafter:
 
     def _go_on(self, drafts: Mapping[Request, list[DraftToken]]) -> dict[Request, Sample]:
         """Drafts are computed but never committed, so the true tokens later write over them."""
-        pieces = {}
+        pieces, room = {}, self._step_tokens
         for request, draft in drafts.items():
+            # A recurrent state stays where it was, so every draft token goes through it again.
+            new = draft if self._backend.state_pages else draft[-1:]
             end = len(request.tokens) + len(draft)
-            if self._cache.allocate(self._followers[request], end):
-                pieces[request] = [draft[-1].token], end - 1
+            if len(new) <= room and self._cache.allocate(self._followers[request], end):
+                pieces[request] = [each.token for each in new], end - len(new)
+                room -= len(new)
         return self._run(pieces)
 
     def _run(
@@ -109,8 +114,12 @@ class ModelDrafter:
         """Sample after each piece, which is some tokens and the position of the first."""
         chunks, wanted, rows = [], [], 0
         for request, (tokens, start) in pieces.items():
-            tables = [table.pages for table in self._followers[request].tables]
-            chunks.append(Chunk(tokens, start, tables))
+            follower = self._followers[request]
+            end = min(start + len(tokens), len(request.tokens))
+            state = plan_state(self._cache, follower, end, start + len(tokens) - end)
+            chunks.append(
+                Chunk(tokens, start, [each.pages for each in follower.tables], state=state)
+            )
             sampling = replace(request.sampling, logit_bias=b"", only=b"")
             wanted.append(LogitsRequest((rows := rows + len(tokens)) - 1, sampling, logprobs=0))
         samples = self._backend.run(Batch(chunks, wanted, page_copies)) if chunks else []

@@ -115,11 +115,11 @@ def _split(setup: Setup, demand: Demand) -> Json:
 
 def _routing(setup: Setup, demand: Demand, replicas: int) -> Json:
     scattered, caches = round_robin(demand.jobs, replicas)
-    pages = setup.replica.pages * caches
+    pages, state_pages = setup.replica.pages * caches, setup.replica.state_pages
     return {
         "caches": caches,
-        "prefix_aware_hits": cached_share(demand.jobs, pages),
-        "round_robin_hits": cached_share(scattered, pages),
+        "prefix_aware_hits": cached_share(demand.jobs, pages, state_pages),
+        "round_robin_hits": cached_share(scattered, pages, state_pages),
         "fleet": demand.fleet(
             setup.threads, capacity(setup.replica, scattered, demand.targets).rate
         ),

@@ -10,6 +10,7 @@ from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.pacer import Pacer
 from plancha.engine.scheduler import Scheduler
+from plancha.kv.hybrid import HybridCacheManager
 from plancha.kv.manager import KvCacheManager
 from plancha.kv.pool import PagePool
 from plancha.kv.sequence import Sequence
@@ -27,6 +28,7 @@ class Replica:
     steps: StepModel
     pages: int
     max_sequences: int = SchedulerConfig.max_num_seqs
+    state_pages: int = 0  # of each sequence, if the model has recurrent layers
 
 
 @dataclass
@@ -44,13 +46,17 @@ def poisson(count: int, rate: float, seed: str = "plan") -> list[float]:
     return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
+def _scheduler(pages: int, state_pages: int, max_sequences: int) -> Scheduler[Sequence]:
+    pool = PagePool(pages, PAGE_TOKENS)
+    cache = HybridCacheManager(state_pages, pool) if state_pages else KvCacheManager(pool)
+    return Scheduler(cache, max_sequences)
+
+
 def simulate(
     replica: Replica, jobs: Many[Job], arrivals: Many[float], *, is_prefilled: bool = False
 ) -> Run:
     """Run the jobs on one replica. A prompt prefilled elsewhere costs only its last token."""
-    scheduler: Scheduler[Sequence] = Scheduler(
-        KvCacheManager(PagePool(replica.pages, PAGE_TOKENS)), replica.max_sequences
-    )
+    scheduler = _scheduler(replica.pages, replica.state_pages, replica.max_sequences)
     pacer = Pacer(most := len(replica.steps.layers) - 1)
     for _ in range(8):  # as in a server that has been up for a while
         pacer.observe(most, replica.steps.layers[most])
@@ -89,13 +95,10 @@ def simulate(
     return run
 
 
-def cached_share(jobs: Many[Job], pages: int | None = None) -> float:
+def cached_share(jobs: Many[Job], pages: int | None = None, state_pages: int = 0) -> float:
     """The prefix cache's hit rate for jobs that come one at a time, by default with no eviction."""
     total = sum(len(job.prompt) for job in jobs)
-    scheduler: Scheduler[Sequence] = Scheduler(
-        KvCacheManager(PagePool(pages or total, PAGE_TOKENS)), 1
-    )
-    cached = 0
+    scheduler, cached = _scheduler(pages or total * (1 + state_pages), state_pages, 1), 0
     for job in jobs:
         scheduler.add(sequence := Sequence(job.prompt, root=job.cache))
         scheduler.commit(scheduler.schedule(total))

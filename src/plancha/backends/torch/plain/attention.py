@@ -17,6 +17,7 @@ from plancha.backends.torch.kernels import Heads
 from plancha.backends.torch.plain.coding import decode, encode, hadamard
 from plancha.backends.torch.plain.rows import TILE_ROWS, norm, rotate
 from plancha.backends.torch.step import Integers, Step, retained
+from plancha.graph.layers import Index
 
 # A GPU takes longer to start an op than to do it, so it gets few and large ones.
 _CPU_SEGMENT, _GPU_SEGMENT = 128, 1024
@@ -25,6 +26,7 @@ _LOWEST = -1e30
 
 
 class _Segment(NamedTuple):
+    keys: slice
     slots: torch.Tensor
     tiles: dict[int, torch.Tensor | None]  # those that see it, and the [token, key] they do not
 
@@ -39,6 +41,10 @@ def attend(
     step: Step, queries: Heads, keys: Heads, values: torch.Tensor, layer: CacheLayer
 ) -> torch.Tensor:
     _write(step.slots[layer.group], _prepared(keys, layer), _prepared(Heads(values), layer), layer)
+    return attend_again(step, queries, layer)
+
+
+def attend_again(step: Step, queries: Heads, layer: CacheLayer) -> torch.Tensor:
     if layer.group not in step.notes:
         step.notes[layer.group] = _plan(step, layer)
     plan: _Plan = step.notes[layer.group]
@@ -59,6 +65,9 @@ def attend(
             scores = torch.bmm(tiles[tile], seen_keys)
             if hidden is not None:
                 scores.unflatten(1, (-1, TILE_ROWS)).masked_fill_(hidden, -torch.inf)
+            if layer.index_dim:
+                unchosen = step.notes[layer][plan.sources.view(-1, TILE_ROWS)[tile], segment.keys]
+                scores.unflatten(1, (-1, TILE_ROWS)).masked_fill_(unchosen, -torch.inf)
             top, total, mixed = states[tile]
             higher = torch.maximum(top, scores.amax(-1, keepdim=True))
             fading, weights = (top - higher).exp_(), scores.sub_(higher).exp_()
@@ -67,7 +76,27 @@ def attend(
     out = torch.stack([mixed / total for _, total, mixed in states])
     out = out.unflatten(2, (-1, TILE_ROWS)).permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(1, 2)
     out = hadamard(out.index_select(0, plan.places), layer.hadamard_order)
-    return out.flatten(1).to(values.dtype)
+    return out.flatten(1).to(queries.rows.dtype)
+
+
+def choose_keys(
+    step: Step, queries: torch.Tensor, keys: torch.Tensor, layer: CacheLayer, index: Index
+) -> tuple[()]:
+    """Notes the keys that each row may not see. Row by row, so that the batch is in no shape."""
+    layer.index_keys[step.slots[layer.group]] = keys.float()
+    longest, size = max(each.start + len(each.tokens) for each in step.chunks), index.group_tokens
+    unchosen = keys.new_zeros((len(keys), longest + _GPU_SEGMENT), dtype=torch.bool)
+    places = ((each, each.start + at) for each in step.chunks for at in range(len(each.tokens)))
+    for row, (chunk, position) in enumerate(places):
+        ends = np.arange(size - 1, position + 1, size)
+        if len(ends) > index.chosen_groups:
+            pages = np.array(chunk.page_tables[layer.group])[ends // PAGE_TOKENS]
+            stored = layer.index_keys[torch.from_numpy(pages * PAGE_TOKENS + ends % PAGE_TOKENS)]
+            heads = queries[row].to(torch.float32, copy=True).view(-1, index.dim)
+            order = (heads @ stored.T).relu().sum(0).argsort(descending=True, stable=True)
+            unchosen[row, : len(ends) * size].view(-1, size)[order[index.chosen_groups :]] = True
+    step.notes[layer] = unchosen
+    return ()
 
 
 def _prepared(heads: Heads, layer: CacheLayer) -> torch.Tensor:
@@ -80,12 +109,12 @@ def _prepared(heads: Heads, layer: CacheLayer) -> torch.Tensor:
 def _write(
     slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, layer: CacheLayer
 ) -> None:
-    rows = layer.memory.new_zeros((len(slots), layer.memory.shape[1]))
+    rows = layer.memory.new_zeros((len(slots), layer.kv_bytes))
     fresh = layer.split(rows)
     keys = keys if layer.mean_keys is None else keys - layer.mean_keys
     encode(keys, layer.codings[0], fresh.keys, fresh.ranges[..., :2])
     encode(values, layer.codings[1], fresh.values, fresh.ranges[..., 2:])
-    layer.memory[slots] = rows
+    layer.memory[slots, : layer.kv_bytes] = rows
 
 
 def _read(slots: torch.Tensor, layer: CacheLayer) -> tuple[torch.Tensor, torch.Tensor]:
@@ -135,4 +164,4 @@ def _segments(
             keys = keys.clip(max=last)
             keys[pages[keys // PAGE_TOKENS] < 0] = last
             slots = pages[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
-            yield _Segment(torch.from_numpy(slots).to(device), tiles)
+            yield _Segment(slice(start, start + size), torch.from_numpy(slots).to(device), tiles)

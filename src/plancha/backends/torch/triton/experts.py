@@ -19,7 +19,7 @@ def mix_experts(
     mixture: Mixture,
     slots: torch.Tensor | None,
 ) -> torch.Tensor:
-    (rows, experts), chosen, width = scores.shape, mixture.chosen, add_to.shape[1]
+    (rows, experts), chosen, width = scores.shape, mixture.routing.chosen, add_to.shape[1]
     members = x.new_empty((experts, rows), dtype=torch.int32)
     routing = Routing(rows * chosen, members, members.new_zeros(experts))
     shares, tiles = scores.new_empty((rows, chosen)), triton.cdiv(rows, _ROWS.value)
@@ -28,10 +28,11 @@ def mix_experts(
         (tiles,),
         *(scores, slots, members, routing.counts, shares, rows, experts),
         CHOSEN=chosen,
-        NORMALISE=mixture.normalise,
+        NORMALISE=mixture.routing.normalise,
         RANKS=triton.next_power_of_2(chosen),
         EXPERTS=triton.next_power_of_2(experts),
     )
+    assert mixture.gates, "only plain ops run experts that have none"
     gates = multiply(x, mixture.gates[0], Finish(mixture.gates[1]), routing)
     gated = Finish(mixture.ups[1], None, gates, mixture.activation)
     hidden = multiply(x, mixture.ups[0], gated, routing)

@@ -55,7 +55,7 @@ def multiply(
     is_spread = parts > 1 and tile is not _TILES[-1]
     partials = x.new_empty((parts, rows, outputs), dtype=torch.float32) if is_spread else None
     operand = None if finish.operand is None else finish.operand.contiguous()
-    ending = finish.bias, finish.update, operand, out, *map(float, finish.activation or SILU)
+    ending = finish.bias, finish.update, operand, out, *map(float, (finish.activation or SILU)[:4])
     grid = triton.cdiv(rows, tile.tokens * experts), triton.cdiv(outputs, tile.outputs)
     launch(
         _multiply,

@@ -18,7 +18,17 @@ def norm(x: torch.Tensor, scaling: Scaling) -> torch.Tensor:
     launch(
         _norm,
         grid,
-        *(x, x.stride(0), *scaling, out, out.stride(0), len(x), width),
+        *(
+            x,
+            x.stride(0),
+            scaling.weight,
+            scaling.bias,
+            scaling.epsilon,
+            out,
+            out.stride(0),
+            len(x),
+            width,
+        ),
         ROWS=rows,
         BLOCK=block,
         num_warps=8,

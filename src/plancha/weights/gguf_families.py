@@ -1,0 +1,515 @@
+"""How each architecture's GGUF files differ from the usual, and from its safetensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from plancha.errors import ModelError, brief
+from plancha.weights.settings import Settings
+from plancha.weights.tensor import Tensor
+
+_GEMMA3_27B_LAYERS = 62
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Header:
+    """A file's keys, less their architecture's name, and the config that they have given so far."""
+
+    keys: Settings
+    tensors: Mapping[str, Tensor]
+    config: Settings
+
+    def layer_types(self, marks: Mapping[str, str], otherwise: str) -> list[str]:
+        """Each layer's, by the first of some tensors that it has."""
+        layers = range(min(self.config.size("num_hidden_layers"), MAX_LAYERS))
+        return [
+            next(
+                (marks[role] for role in marks if f"blk.{at}.{role}.weight" in self.tensors),
+                otherwise,
+            )
+            for at in layers
+        ]
+
+    def most(self, key: str) -> int:
+        """Of a number that may be given for each layer."""
+        return int(max(self.keys.items(key, int), default=0))
+
+    def value_dim(self) -> int:
+        return self.keys.size("ssm.inner_size") // self.keys.size("ssm.time_step_rank")
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    config: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # of tensors
+    # Its own keys, each with the config's name for it, or with none if `derive` reads it.
+    keys: dict[str, str] = field(default_factory=dict)
+    derive: Callable[[Header], dict[str, Any]] = lambda header: {}
+    layers: str = "model.layers"
+    pairs_adjacent: bool = False  # in the rows of the query and key projections
+
+
+def _mlp(
+    name: str, suffix: str, roles: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+) -> dict[str, str]:
+    return {
+        f"ffn_{ours}{suffix}": f"{name}.{role}"
+        for ours, role in zip(("gate", "up", "down"), roles, strict=True)
+    }
+
+
+def _state_space(name: str) -> dict[str, str]:
+    roles = {"ssm_a": "A", "ssm_d": "D", "ssm_dt.bias": "dt_bias", "ssm_conv1d": "conv1d"}
+    roles |= {"ssm_in": "in_proj", "ssm_norm": "norm", "ssm_out": "out_proj"}
+    return {stored: f"{name}.{role}" for stored, role in roles.items()}
+
+
+def _state_keys(*ours: str) -> dict[str, str]:
+    keys = "ssm.group_count", "ssm.state_size", "ssm.time_step_rank", "ssm.conv_kernel"
+    return dict(zip(keys, ours, strict=True)) | {"ssm.inner_size": ""}
+
+
+def _gemma3(header: Header) -> dict[str, Any]:
+    """The files leave the scale out. It is by the size of a head in all but the largest model."""
+    config = header.config
+    share = config.size("hidden_size") // config.size("num_attention_heads")
+    is_largest = config.size("num_hidden_layers") == _GEMMA3_27B_LAYERS
+    return {"query_pre_attn_scalar": share if is_largest else config.size("head_dim", share)}
+
+
+def _two_ropes(header: Header) -> dict[str, Any]:
+    local = {"rope_theta": header.keys.number("rope.freq_base_swa", 1e4)}
+    full = header.config.section("rope_parameters").values | {
+        "rope_theta": header.keys.number("rope.freq_base")
+    }
+    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+
+def _gemma4(header: Header) -> dict[str, Any]:
+    keys, kinds = header.keys, header.config.items("layer_types", str)
+    keys.expect("rope.dimension_count_swa", keys.size("attention.key_length_swa"))
+    heads, widths = (
+        keys.items(key, int) or [0] for key in ("attention.head_count_kv", "feed_forward_length")
+    )
+    full_dim = keys.size("attention.key_length")
+    marks = {"attn_v": "value", "attn_k": "key"}
+    return _two_ropes(header) | {
+        "head_dim": keys.size("attention.key_length_swa"),
+        "num_key_value_heads": heads[0],
+        "per_layer_config": {
+            str(at): {"num_key_value_heads": heads[at % len(heads)]}
+            | ({"head_dim": full_dim} if kind == "full_attention" else {})
+            for at, kind in enumerate(kinds)
+        },
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "attention_k_eq_v": "key" in header.layer_types(marks, ""),
+        "enable_moe_block": bool(keys.values.get("expert_count")),
+    }
+
+
+def _qwen35(header: Header) -> dict[str, Any]:
+    kinds = header.layer_types({"ssm_out": "linear_attention"}, "full_attention")
+    return {"layer_types": kinds, "linear_value_head_dim": header.value_dim()}
+
+
+def _qwen4(header: Header) -> dict[str, Any]:
+    layers, own = header.keys.items("ple.layers", int, []), {}
+    if layers:
+        heads = len(header.keys.items("ple.head_offsets", int))
+        own["ple_embed_dim"] = heads * header.keys.size("embedding_length_per_layer_input")
+    ratio = header.most("attention.compress_ratios")
+    return (
+        _qwen35(header)
+        | own
+        | {"ple_layer_ids": [at + 1 for at in layers], "indexer_compress_ratio": ratio}
+    )
+
+
+def _lfm2(header: Header) -> dict[str, Any]:
+    kinds = header.layer_types({"shortconv.conv": "conv"}, "")
+    windows = header.config.items("layer_types", str, []) + ["full_attention"] * len(kinds)
+    return {
+        "layer_types": [kind or window for kind, window in zip(kinds, windows, strict=False)],
+        "num_key_value_heads": header.most("attention.head_count_kv"),
+    }
+
+
+def _lfm2_moe(header: Header) -> dict[str, Any]:
+    header.keys.expect("expert_gating_func", 2)  # sigmoids
+    return _lfm2(header)
+
+
+def _granite(header: Header) -> dict[str, Any]:
+    """As in llama.cpp, 0 stands for the usual value."""
+    config, keys = header.config, _GRANITE_KEYS.values()
+    if config.text("model_type") == "granite":
+        header.keys.expect("rope.scaling.finetuned", True)  # which here means that it has RoPE
+    dim = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    usual = dict.fromkeys(keys, 1) | {"attention_multiplier": max(1, dim) ** -0.5}
+    return {key: config.values.get(key) or usual[key] for key in keys}
+
+
+def _granite_hybrid(header: Header) -> dict[str, Any]:
+    has_rope = header.keys.flag("rope.scaling.finetuned", True)
+    return _granite(header) | {
+        "layer_types": header.layer_types({"ssm_out": "mamba"}, "attention"),
+        "mamba_d_head": header.value_dim(),
+        "num_key_value_heads": header.most("attention.head_count_kv") or None,
+        "num_local_experts": header.keys.get("expert_count", int, 0),
+        "position_embedding_type": "rope" if has_rope else "nope",
+    }
+
+
+def _nemotron_h(header: Header) -> dict[str, Any]:
+    marks = {"ssm_out": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
+    epsilon = header.config.values.get("rms_norm_eps")
+    return {
+        "layers_block_type": header.layer_types(marks, "mlp"),
+        "layer_norm_epsilon": header.config.values.get("layer_norm_epsilon", epsilon),
+        "mamba_head_dim": header.value_dim(),
+        "num_key_value_heads": header.most("attention.head_count_kv") or None,
+        "rope_parameters": None,
+    }
+
+
+def _with_rope(header: Header, **changes: object) -> dict[str, Any]:
+    return {"rope_parameters": header.config.section("rope_parameters").values | changes}
+
+
+def _ministral3(header: Header) -> dict[str, Any]:
+    own = header.keys.values
+    gain, beta = own.get("rope.scaling.yarn_log_multiplier"), own.get("attention.temperature_scale")
+    return _with_rope(header, mscale=1, mscale_all_dim=gain, llama_4_scaling_beta=beta)
+
+
+def _deepseek(header: Header) -> dict[str, Any]:
+    keys = header.keys
+    keys.expect("expert_gating_func", 2)  # sigmoids
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""  # older files lack these
+    turned, gain = (
+        keys.size("rope.dimension_count"),
+        keys.get("rope.scaling.yarn_log_multiplier", float, 0),
+    )
+    return _with_rope(header, mscale=10 * gain, mscale_all_dim=10 * gain) | {
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": keys.size(f"attention.key_length{suffix}") - turned,
+        "v_head_dim": keys.size(f"attention.value_length{suffix}"),
+    }
+
+
+def _olmo3(header: Header) -> dict[str, Any]:
+    header.keys.expect("rope.freq_base_swa", header.keys.values.get("rope.freq_base"))
+    return {}
+
+
+_GEMMA_NAMES = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_SIGMOID_KEYS = {
+    "expert_count": "n_routed_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
+    "nextn_predict_layers": "",
+}
+_SIGMOID_DEFAULTS = {
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+    "routed_scaling_factor": 1,
+}
+_GRANITE_KEYS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "logit_scale": "logits_scaling",
+    "residual_scale": "residual_multiplier",
+}
+_QWEN35 = Family(
+    "qwen3_5_text",
+    {"norm_weights_include_one": True, "value_heads_alternate": True},
+    _state_space("linear_attn")
+    | _mlp("mlp.shared_expert", "_shexp")
+    | {
+        "attn_gate": "linear_attn.in_proj_z",
+        "attn_qkv": "linear_attn.in_proj_qkv",
+        "attn_qkv_gate": "linear_attn.in_proj_qkv_z",
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ssm_alpha": "linear_attn.in_proj_a",
+        "ssm_ba": "linear_attn.in_proj_ba",
+        "ssm_beta": "linear_attn.in_proj_b",
+        "ssm_beta_alpha": "linear_attn.in_proj_b_a",
+        "ssm_in": "linear_attn.in_proj_qkvz",
+    },
+    _state_keys(
+        "linear_num_key_heads",
+        "linear_key_head_dim",
+        "linear_num_value_heads",
+        "linear_conv_kernel_dim",
+    )
+    | dict.fromkeys(
+        ("attention.recurrent_layers", "full_attention_interval", "nextn_predict_layers"), ""
+    )
+    | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
+    _qwen35,
+)
+_CONNECTION_ROLES = {
+    "norm": "hc_norm",
+    "down": "input_mix_weight_down",
+    "up": "input_mix_weight_up",
+    "inject": "block_inject_weight",
+    "down_inject": "down_and_inject",
+}
+_CONNECTIONS = {
+    "hc_attn": "attn_hyper_connection",
+    "hc_ffn": "mlp_hyper_connection",
+    "output_hc": "model.hyper_connection_mixer",
+}
+_QWEN4 = Family(
+    "qwen4_exp_text",
+    _QWEN35.config | {"output_gate_type": "sigmoid"},
+    _QWEN35.names
+    | {
+        f"{stored}_{role}": f"{name}.{part}"
+        for stored, name in _CONNECTIONS.items()
+        for role, part in _CONNECTION_ROLES.items()
+    }
+    | {f"indexer.{role}_proj": f"self_attn.indexer.{role}_proj" for role in "qk"}
+    | {f"indexer.{role}_norm": f"self_attn.indexer.{role}_layernorm" for role in "qk"}
+    | {f"ple_{role}": f"ple.{role}" for role in ("norm_key", "norm_query", "norm_conv", "conv1d")}
+    | {"ple_key": "ple.key_proj", "ple_value": "ple.value_proj", "per_layer_token_embd": "ngrams"},
+    _QWEN35.keys
+    | dict.fromkeys(
+        (
+            "attention.compress_ratios",
+            "embedding_length_per_layer_input",
+            "ple.image_token_id",
+            "ple.layers",
+        ),
+        "",
+    )
+    | {
+        "attention.indexer.head_count": "indexer_n_heads",
+        "attention.indexer.key_length": "indexer_head_dim",
+        "attention.indexer.top_k": "indexer_budget",
+        "hyper_connection.count": "hc_count",
+        "hyper_connection.low_rank": "hc_lowrank",
+        "ple.conv_kernel": "ple_conv_kernel_size",
+        "ple.eos_token_id": "eos_token_id",
+        "ple.head_offsets": "ngram_heads_offsets",
+        "ple.head_vocab_sizes": "ngram_heads_vocab_sizes",
+        "ple.heads_per_ngram": "heads_per_ngram",
+        "ple.layer_multipliers": "layer_multipliers",
+        "ple.ngram_size": "ngram_size",
+    },
+    _qwen4,
+)
+_LFM_ROLES = "w1", "w3", "w2"
+_LFM_NAMES = (
+    _mlp("feed_forward", "", _LFM_ROLES)
+    | {f"shortconv.{role}": f"conv.{role}" for role in ("conv", "in_proj", "out_proj")}
+    | dict.fromkeys(("output_norm", "token_embd_norm"), "model.embedding_norm")
+    | {"attn_norm": "operator_norm", "ffn_norm": "ffn_norm"}
+)
+_LFM2 = Family(
+    "lfm2",
+    names=_LFM_NAMES
+    | _mlp("feed_forward.experts", "_exps")
+    | {f"attn_{role}_norm": f"self_attn.{role}_layernorm" for role in "qk"}
+    | {
+        "attn_output": "self_attn.out_proj",
+        "exp_probs_b.bias": "feed_forward.expert_bias",
+        "ffn_gate_inp": "feed_forward.gate",
+        "ffn_gate_up_exps": "feed_forward.experts.gate_up_proj",
+    },
+    keys={"attention.layer_norm_rms_epsilon": "norm_eps", "shortconv.l_cache": "conv_L_cache"},
+    derive=_lfm2,
+)
+_GRANITE_ROLES = "gate_proj", "up_proj", "output_linear"
+_NEMOTRON_H = Family(
+    "nemotron_h",
+    _SIGMOID_DEFAULTS,
+    _state_space("mixer")
+    | _mlp("mixer", "")
+    | _mlp("mixer.experts", "_exps")
+    | _mlp("mixer.shared_experts", "_shexp")
+    | {f"attn_{role}": f"mixer.{role}_proj" for role in "qkv"}
+    | {
+        "attn_norm": "norm",
+        "attn_output": "mixer.o_proj",
+        "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+        "ffn_gate_inp": "mixer.gate",
+        "output_norm": "model.norm_f",
+        "token_embd": "model.embeddings",
+    },
+    _state_keys("n_groups", "ssm_state_size", "mamba_num_heads", "conv_kernel") | _SIGMOID_KEYS,
+    _nemotron_h,
+)
+
+_FAMILIES = {
+    "deepseek2": Family(
+        "deepseek_v3",
+        _SIGMOID_DEFAULTS | {"first_k_dense_replace": 0},
+        _mlp("mlp.shared_experts", "_shexp")
+        | {
+            f"attn_{role}": f"self_attn.{role}_proj"
+            for role in ("q_a", "q_b", "k_b", "v_b", "kv_b")
+        }
+        | {f"attn_{role}_norm": f"self_attn.{role}_layernorm" for role in ("q_a", "kv_a")}
+        | {
+            "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+            "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+        },
+        _SIGMOID_KEYS
+        | dict.fromkeys(
+            ("attention.key_length_mla", "expert_gating_func", "rope.scaling.yarn_log_multiplier"),
+            "",
+        )
+        | {
+            "attention.kv_lora_rank": "kv_lora_rank",
+            "attention.q_lora_rank": "q_lora_rank",
+            "leading_dense_block_count": "first_k_dense_replace",
+        },
+        _deepseek,
+    ),
+    "gemma3": Family(
+        "gemma3_text",
+        {"norm_weights_include_one": True},
+        _GEMMA_NAMES,
+        {"rope.freq_base_swa": "rope_local_base_freq"},
+        _gemma3,
+    ),
+    "gemma4": Family(
+        "gemma4_text",
+        names=_GEMMA_NAMES
+        | _mlp("experts", "_exps")
+        | {f"post_ffw_norm_{at}": f"post_feedforward_layernorm_{at}" for at in (1, 2)}
+        | {
+            "ffn_down_exps.scale": "router.per_expert_scale",
+            "ffn_gate_inp": "router.proj",
+            "ffn_gate_inp.scale": "router.scale",
+            "ffn_gate_up_exps": "experts.gate_up_proj",
+            "inp_gate": "per_layer_input_gate",
+            "layer_output_scale.weight": "layer_scalar",
+            "per_layer_model_proj": "model.per_layer_model_projection",
+            "per_layer_proj_norm": "model.per_layer_projection_norm",
+            "per_layer_token_embd": "model.embed_tokens_per_layer",
+            "post_norm": "post_per_layer_input_norm",
+            "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+            "proj": "per_layer_projection",
+        },
+        keys=dict.fromkeys(
+            ("attention.key_length_swa", "rope.dimension_count_swa", "rope.freq_base_swa"), ""
+        )
+        | {
+            "attention.shared_kv_layers": "num_kv_shared_layers",
+            "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+            "expert_count": "num_experts",
+            "expert_used_count": "top_k_experts",
+            "final_logit_softcapping": "final_logit_softcapping",
+        },
+        derive=_gemma4,
+    ),
+    "gpt-oss": Family("gpt_oss", {"gate_and_up_alternate": False}, {"ffn_gate_inp": "mlp.router"}),
+    "gpt2": Family(
+        "gpt2",
+        {"matrices_are_by_output": True},
+        {
+            "token_embd": "wte",
+            "position_embd": "wpe",
+            "output_norm": "ln_f",
+            "attn_norm": "ln_1",
+            "attn_qkv": "attn.c_attn",
+            "attn_output": "attn.c_proj",
+            "ffn_norm": "ln_2",
+            "ffn_up": "mlp.c_fc",
+            "ffn_down": "mlp.c_proj",
+        },
+        layers="h",
+    ),
+    "granite": Family("granite", keys=_GRANITE_KEYS, derive=_granite, pairs_adjacent=True),
+    "granitehybrid": Family(
+        "granitemoehybrid",
+        names=_state_space("mamba")
+        | _mlp("shared_mlp", "", _GRANITE_ROLES)
+        | _mlp("shared_mlp", "_shexp", _GRANITE_ROLES)
+        | _mlp("block_sparse_moe", "_exps")
+        | {
+            "ffn_gate_inp": "block_sparse_moe.router.layer",
+            "ffn_gate_up_exps": "block_sparse_moe.gate_up_proj",
+        },
+        keys=_GRANITE_KEYS
+        | _state_keys("mamba_n_groups", "mamba_d_state", "mamba_n_heads", "mamba_d_conv")
+        | {"expert_shared_feed_forward_length": "shared_intermediate_size"},
+        derive=_granite_hybrid,
+        pairs_adjacent=True,
+    ),
+    "lfm2": _LFM2,
+    "lfm2moe": replace(
+        _LFM2,
+        model_type="lfm2_moe",
+        config={"num_dense_layers": 0},
+        keys=_LFM2.keys
+        | {
+            "expert_count": "num_experts",
+            "expert_gating_func": "",
+            "expert_weights_scale": "routed_scaling_factor",
+            "leading_dense_block_count": "num_dense_layers",
+        },
+        derive=_lfm2_moe,
+    ),
+    "lfm3": Family(
+        "lfm3",
+        names=_LFM_NAMES
+        | {
+            "attn_gate": "self_attn.g_proj",
+            "post_attention_norm": "post_operator_norm",
+            "post_ffw_norm": "post_ffn_norm",
+        },
+        keys=_LFM2.keys | {"rope.freq_base_swa": ""},
+        derive=lambda header: _lfm2(header) | _two_ropes(header),
+    ),
+    "llama": Family("llama", pairs_adjacent=True),
+    "mistral3": Family(
+        "ministral3",
+        keys=dict.fromkeys(("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"), ""),
+        derive=_ministral3,
+        pairs_adjacent=True,
+    ),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
+    "olmo2": Family(
+        "olmo3",
+        names={"post_ffw_norm": "post_feedforward_layernorm"},
+        keys={"rope.freq_base_swa": ""},
+        derive=_olmo3,
+    ),
+    "phi3": Family("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
+    "qwen2": Family("qwen2"),
+    "qwen3": Family("qwen3"),
+    "qwen35": _QWEN35,
+    "qwen35moe": replace(_QWEN35, model_type="qwen3_5_moe_text"),
+    "qwen3moe": Family("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3next": replace(
+        _QWEN35, model_type="qwen3_next", config={"norm_weights_include_one": True}
+    ),
+    "qwen3vl": Family("qwen3", keys={"n_deepstack_layers": ""}),
+    "qwen3vlmoe": Family("qwen3_moe", {"norm_topk_prob": True}, keys={"n_deepstack_layers": ""}),
+    "qwen4exp": _QWEN4,
+    "smollm3": Family("smollm3", pairs_adjacent=True),
+}
+
+
+def read_family(metadata: Settings) -> Family:
+    architecture = metadata.text("general.architecture")
+    if architecture not in _FAMILIES:
+        raise ModelError(
+            f"{metadata.origin} has the unsupported architecture {brief(architecture)}; "
+            f"supported: {', '.join(_FAMILIES)}"
+        )
+    return _FAMILIES[architecture]
