@@ -92,7 +92,7 @@ def llama_server(workload: Workload, *command: object) -> Iterator[Contestant]:
         def run(bodies: list[Json]) -> Json:
             if not (workload.prefix and len(bodies) == 1):
                 return rates(found, bodies)
-            if not os.listdir(folder):
+            if not Path(folder, "prefix").exists():
                 prefix = bodies[0]["prompt"][: workload.prefix]
                 found.post("/completions", {"prompt": prefix, "max_tokens": 1, "id_slot": 0})
                 move("save", 0)

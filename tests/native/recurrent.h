@@ -11,7 +11,7 @@ namespace plancha {
 inline Floats run_recurrent(const Kernels& kernels, int threads, int chunk, bool has_drafts) {
   constexpr int kTokens = 70, kKeyHeads = 2, kKeyDim = 9, kHeads = 6, kValueDim = 43, kTaps = 4;
   constexpr int kInner = kHeads * kValueDim, kWidth = kInner + 2 * kKeyHeads * kKeyDim;
-  constexpr int kPageBytes = (kTaps - 1) * kTileChannels * sizeof(float), kPages = 3 + 2 * 12;
+  constexpr int kPageBytes = 8192, kPages = 3 + 2 * 12;
   std::mt19937 random(5);
   std::deque<Floats> memory;
   const auto floats = [&](int count, int width, int stride) -> Floats& {

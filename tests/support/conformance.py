@@ -32,7 +32,9 @@ from plancha.graph.layers import (
     AttentionState,
     Convolution,
     Experts,
+    Index,
     Linear,
+    NgramHash,
     Norm,
     Recurrence,
     Rope,
@@ -159,6 +161,26 @@ def embed(subject, name):
     table, tokens = matrix(width, width, name), [*range(width - 1, 0, -width // 20)]
     backend = subject.open(Recipe(lambda ops: ops.embed(table, 1.7), ()), pages=1)
     assert_close(all_logits(backend, tokens), doubles(table)[tokens] * 1.7, subject.error)
+
+
+@case()
+def embed_ngrams(subject):
+    table, tokens, separator = matrix(70, 24), [5, 9, 2, 7, 2, 2, 40, 47, 3, 0, 8], 2
+    hashing = NgramHash((10**16 + 1, 7**19, 3**35), ((2, 31, 0), (3, 37, 31)), separator)
+    history, expected = [separator] * 2, []
+    for token in tokens:
+        a, b, c = (x * y for x, y in zip([token, *history], hashing.multipliers, strict=True))
+        expected.append(doubles(table)[[(a ^ b) % 31, 31 + (a ^ b ^ c) % 37]])
+        history = [token, separator if token == separator else history[0]]
+    backend = subject.open(Recipe(lambda ops: ops.embed_ngrams(table, hashing), ()), pages=4)
+    assert_close(all_logits(backend, tokens, (1, 4)), torch.stack(expected), subject.error)
+
+
+@case()
+def repeat_and_signed_root(subject):
+    x = numbers(ROWS, 50)
+    expected = (x.sign() * x.abs().clamp(0.1).sqrt()).repeat(1, 3)
+    check(subject, lambda ops, x: ops.signed_root(ops.repeat(x, 3), 0.1), (x,), expected)
 
 
 @case()
@@ -402,10 +424,11 @@ def rope(subject, pairs):
     check(subject, lambda ops, x: ops.rope(x, settings), (x,), turned(x, settings))
 
 
-def attention(queries, keys, values, state):
+def attention(queries, keys, values, state, unchosen=False):
     """A sink is one more key, of zeros, whose score comes from the mask."""
     ages = torch.arange(len(keys))[-len(queries) :, None] - torch.arange(len(keys))
     mask = torch.where((ages >= 0) & (ages < (state.window or len(keys))), 0.0, -torch.inf)
+    mask = mask.masked_fill(torch.as_tensor(unchosen), -torch.inf)
     sinks = doubles(state.sinks) if state.sinks else torch.full(queries.shape[1:2], -torch.inf)
     mask = functional.pad(mask.double(), (0, 1)).repeat(len(sinks), 1, 1)
     mask[..., -1] = sinks[:, None]
@@ -485,6 +508,38 @@ def attend_again(subject, dim):
 
     expected = attention(queries, *stored, state) + attention(others, *stored, state)
     check(subject, compute, (queries, others, *stored), expected, subject.attention_error)
+
+
+@case(
+    {
+        "among many": {"heads": 3, "count": 9},
+        "with ties": {"heads": 1, "count": 40},
+        "of one": {"heads": 2, "count": 1},
+    }
+)
+def choose_keys(subject, heads, count):
+    """The scores are exact in floats. With one head, half of them are zero."""
+    inputs, index = heads_of(290, 2, 1, 32), Index(6, 4, count)
+    queries, keys = numbers(290, heads, 6, seed=4), numbers(290, 6, seed=5)
+    scores, unchosen = (queries @ keys[3::4].T).relu().sum(1), torch.zeros(290, 290, dtype=bool)
+    for token, own in enumerate(scores.tolist()):
+        for group in sorted(range((token + 1) // 4), key=lambda at: -own[at])[count:]:
+            unchosen[token, 4 * group : 4 * group + 4] = True
+    state = AttentionState(1, 32, 0.2, index=index)
+
+    def compute(ops, queries, keys, *inputs):
+        ops.choose_keys(queries, keys, index)
+        return ops.attend(*inputs, state)
+
+    expected = attention(*inputs, state, unchosen)
+    check(
+        subject,
+        compute,
+        (queries, keys, *inputs),
+        expected,
+        subject.attention_error,
+        pieces=(1, 200, 54, 3),
+    )
 
 
 @case()

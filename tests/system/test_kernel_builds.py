@@ -61,7 +61,8 @@ def test_arm_under_qemu():
         "CMAKE_SYSTEM_NAME=Linux",
         "CMAKE_SYSTEM_PROCESSOR=aarch64",
         "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        "CMAKE_BUILD_TYPE=Release",
+        "CMAKE_CXX_FLAGS=-O2",  # which compiles in a third of a release's time
+        "CMAKE_BUILD_TYPE=",
         "CMAKE_EXE_LINKER_FLAGS=-static",
     ]
     folder = build("neon", *definitions)

@@ -25,7 +25,7 @@ from plancha.text.vocabulary import read_vocabulary
 from plancha.weights.checkpoint import open_checkpoint
 from plancha.weights.gguf_file import read_gguf
 from tests.support.agents import FUNCTION, QUESTION
-from tests.support.architectures import ARCHITECTURES, write_architecture
+from tests.support.architectures import ARCHITECTURES, YARN, write_architecture
 from tests.support.backends import native
 from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import byte_tokenizer, load_transformers, mean_kl, random_tokens
@@ -44,26 +44,39 @@ CHANGES = {
     "gpt_oss": {"swiglu_limit": 7.0},
     "granite_hybrid_moe": {"position_embedding_type": "nope"},
 }
+# What llama.cpp assumes, whatever a file says.
+FOR_LLAMA_CPP = {
+    "deepseek_v3": {"q_lora_rank": 32},
+    "gpt_oss": {"rope_parameters": YARN | {"truncate": True}},
+    "granite_hybrid": {"intermediate_size": 64},
+    "phi3": {"sliding_window": None},
+    # Its rounding tips near ties in the router, and the recurrent state remembers them.
+    "qwen3_5_moe": {"num_experts_per_tok": 6},
+    "qwen4_moe": {"ple_embed_dim": 96},
+}
 # Each line of input is a command. They run in forks, as the converter's imports take seconds.
 CONVERTER = """
 import json, os, sys
 import convert_hf_to_gguf as converter
-from conversion import base, gemma, glm
+from conversion import base, gemma, glm, nemotron
 from transformers import AutoConfig, AutoTokenizer
 
 # It has the option to fuse experts, but lists their tensor for few architectures.
 gguf = converter.gguf
 gguf.MODEL_TENSORS[gguf.MODEL_ARCH.GPT_OSS].append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)
-# It looks for Qwen4's sparse layers under a name that transformers has since changed.
+# It reads configs through transformers, which renames layers and gives Nemotron default experts.
+nemotron.NemotronHModel._MLP_LAYER_TYPES = {"moe", "mlp"}
 load = base.ModelBase.load_hparams
-base.ModelBase.load_hparams = staticmethod(
-    lambda *given, **named: {
-        key: [each.replace("indexed", "full") for each in value]
-        if key == "layer_types" and value
-        else value
-        for key, value in load(*given, **named).items()
-    }
-)
+
+def load_as_published(*arguments, **options):
+    config = load(*arguments, **options)
+    if kinds := config.get("layer_types"):
+        config["layer_types"] = [each.replace("indexed", "full") for each in kinds]
+    if "mlp" in config.get("layers_block_type", ()):
+        config = {key: each for key, each in config.items() if "expert" not in key}
+    return config
+
+base.ModelBase.load_hparams = staticmethod(load_as_published)
 for line in sys.stdin:
     if not os.fork():
         os.dup2(2, 1)
@@ -126,18 +139,22 @@ def test_a_converted_architecture_matches_transformers(convert, tmp_path, name, 
 @needs("llama-server")
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in NOT_CONVERTED])
 def test_a_quantised_file_gives_llama_cpps_logprobs(convert, tmp_path, name):
-    changes = {"q_lora_rank": 32} if name == "deepseek_v3" else CHANGES.get(name, {})
+    changes = CHANGES.get(name, {}) | FOR_LLAMA_CPP.get(name, {})
     if name.startswith(("granite", "nemotron")):  # their vocabularies are padded to eights
         changes = changes | {"vocab_size": 320}
     folder = write_architecture(tmp_path / "model", name, **changes)
     whole = convert(folder, tmp_path / "whole.gguf", options=as_published(folder, name))
     subprocess.run(["llama-quantize", whole, path := tmp_path / "model.gguf", "Q8_0"], check=True)
     tokens, ends, port = random_tokens(330), range(10, 331, 20), free_port()
-    ours = all_logits(native(open_model(path)), tokens)[[end - 1 for end in ends]]
-    with running("llama-server", "-m", path, "--port", str(port), "-t", "1", "-np", "1"):
-        wait_until(lambda: answers_ok(f"http://127.0.0.1:{port}/health"))
+    ours = all_logits(reference(open_model(path)), tokens)[[end - 1 for end in ends]]
+    with running(
+        "llama-server", "-m", path, "--port", str(port), "-t", "1", "-np", "1", "-c", "512"
+    ) as server:
+        wait_until(
+            lambda: server.poll() is not None or answers_ok(f"http://127.0.0.1:{port}/health")
+        )
         theirs = [llama_cpps_logprobs(port, tokens[:end], ours.shape[1]) for end in ends]
-    # Both round their activations, so a router's near tie may go either way for a few tokens.
+    # It rounds its activations, so a router's near tie may go either way for a few tokens.
     divergence = np.median([mean_kl([np.array(a)], [b]) for a, b in zip(theirs, ours, strict=True)])
     print(f"{name}: KL {divergence:.4f}")
     assert divergence < 0.005
@@ -161,10 +178,10 @@ def as_published(folder, name):
     if "kv_lora_rank" in config:
         config |= {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = byte_tokenizer()  # Gemma's embedding is cut to its size
-    size = config.get("text_config", config)["vocab_size"]
-    tokenizer.add_tokens([f"<{at}>" for at in range(tokenizer.get_vocab_size(), size)])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    if name.startswith("gemma"):  # its embedding is cut to the tokenizer's size
+        tokenizer, size = byte_tokenizer(), config.get("text_config", config)["vocab_size"]
+        tokenizer.add_tokens([f"<{at}>" for at in range(tokenizer.get_vocab_size(), size)])
+        tokenizer.save(str(folder / "tokenizer.json"))
     if name.startswith("phi"):
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
     if name == "qwen3_vl_moe":

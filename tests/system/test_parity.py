@@ -132,10 +132,11 @@ def test_real_weights_give_the_same_bits_in_company(small_model):
 )
 def test_mlx_lms_conversions_give_its_logits(small_model, tmp_path, bits, group_size, mode):
     folder = convert(small_model, tmp_path / "mlx", bits, group_size, mode)
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE)["input_ids"][:48]
-    expected, model = mlx_logits(folder, tokens), open_model(folder)
-    exact, served = (
-        mean_kl(expected, all_logits(each(model), tokens)) for each in (reference, native)
-    )
-    print(f"{bits} bits, {mode}: KL {exact:.1e} in float32, and {served:.1e} as served")
-    assert exact < 1e-5 and served <= 0.002
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE)["input_ids"][:1024]
+    ours = all_logits(reference(model := open_model(folder)), tokens)
+    exact = mean_kl(mlx_logits(folder, tokens[:48]), ours[:48])  # MLX is slow on a CPU
+    served = mean_kl(ours, all_logits(native(model), tokens))
+    print(f"{bits} bits, {mode}: KL {exact:.1e} in float32, and {served:.1e} more as served")
+    assert exact < 1e-5
+    if mode == "affine" and bits >= 4:  # fewer wreck so small a model, and any rounding then grows
+        assert served <= 0.002

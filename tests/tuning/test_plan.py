@@ -139,11 +139,9 @@ def test_the_command_measures_and_advises(tiny_model, tmp_path):
 
 def test_a_recurrent_state_takes_room_and_limits_reuse():
     shared = list(range(100))
-    jobs = [Job([*shared, *[1000 + at] * 400], 4) for at in range(4)]
+    jobs = [Job([*shared, *[1000 + at] * 400], 200) for at in range(4)]
     assert cached_share(jobs) == 3 * 100 / 2000
     assert cached_share(jobs, state_pages=9) == 2 * 96 / 2000
-    steps = StepModel([1.0] * 2049, [0.0] * 9, [0.0] * 4)
-    plain, hybrid = (
-        simulate(Replica(steps, 70, state_pages=pages), jobs, [0] * 4) for pages in (0, 40)
-    )
-    assert hybrid.seconds > 2 * plain.seconds
+    runs = (simulate(replica(pages=100, state_pages=pages), jobs, [0] * 4) for pages in (0, 60))
+    together, in_turn = (run.first_token[-1] for run in runs)
+    assert in_turn > 3 * 200 * 0.011 > together

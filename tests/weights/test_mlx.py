@@ -21,7 +21,11 @@ AS_PUBLISHED = {
     "qwen3_next": {"full_attention_interval": 2, "rope_theta": 1e4, "partial_rotary_factor": 0.25},
     "gemma4_moe": {"global_head_dim": 64, "num_global_key_value_heads": 1},
     "lfm2_moe": {},
-    "granite_hybrid": {"layer_types": ["mamba", "attention", "mamba"], "intermediate_size": 64},
+    "granite_hybrid": {
+        "layer_types": ["mamba", "attention", "mamba"],
+        "intermediate_size": 64,
+        "position_embedding_type": "nope",
+    },
     "granite_hybrid_moe": {"layer_types": ["mamba", "attention", "mamba"]},
     "nemotron_h_moe": {},
     "glm4_moe_lite": {"rope_theta": 1e4},

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.pacer import Pacer
-from plancha.engine.scheduler import Scheduler
+from plancha.engine.scheduler import Plan, Scheduler
 from plancha.kv.hybrid import HybridCacheManager
 from plancha.kv.manager import KvCacheManager
 from plancha.kv.pool import PagePool
@@ -52,6 +52,12 @@ def _scheduler(pages: int, state_pages: int, max_sequences: int) -> Scheduler[Se
     return Scheduler(cache, max_sequences)
 
 
+def _commit(scheduler: Scheduler[Sequence], plan: Plan[Sequence]) -> None:
+    for sequence, end in plan.ends.items():
+        scheduler.cache.plan_checkpoints(sequence, end)
+    scheduler.commit(plan)
+
+
 def simulate(
     replica: Replica, jobs: Many[Job], arrivals: Many[float], *, is_prefilled: bool = False
 ) -> Run:
@@ -80,7 +86,7 @@ def simulate(
         seconds = replica.steps.seconds(spans, len(sampled))
         pacer.observe(sum(end - start for start, end, _ in spans), seconds)
         run.seconds += seconds
-        scheduler.commit(plan)
+        _commit(scheduler, plan)
 
         for sequence in sampled:
             job, elapsed = jobs[at := places[sequence]], run.seconds - arrivals[at]
@@ -101,7 +107,7 @@ def cached_share(jobs: Many[Job], pages: int | None = None, state_pages: int = 0
     scheduler, cached = _scheduler(pages or total * (1 + state_pages), state_pages, 1), 0
     for job in jobs:
         scheduler.add(sequence := Sequence(job.prompt, root=job.cache))
-        scheduler.commit(scheduler.schedule(total))
+        _commit(scheduler, scheduler.schedule(total))
         scheduler.remove(sequence)
         cached += sequence.cached or 0
     return cached / total
