@@ -52,7 +52,7 @@ def test_every_architecture_matches_transformers(tmp_path, name):
     ("name", "options"),
     [
         ("qwen3", {"dtype": "float32"}),
-        ("qwen4_moe", {"dtype": "bfloat16"}),
+        pytest.param("qwen4_moe", {"dtype": "bfloat16"}, marks=pytest.mark.large),
         ("gpt_oss", {"dtype": "bfloat16", "quantization": "q4", "kv_cache_dtype": "int4"}),
     ],
 )

@@ -61,7 +61,7 @@ def test_arm_under_qemu():
         "CMAKE_SYSTEM_NAME=Linux",
         "CMAKE_SYSTEM_PROCESSOR=aarch64",
         "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-        "CMAKE_CXX_FLAGS=-O2",  # which compiles in a third of a release's time
+        "CMAKE_CXX_FLAGS=-O2",  # which compiles sooner than a release's -O3
         "CMAKE_BUILD_TYPE=",
         "CMAKE_EXE_LINKER_FLAGS=-static",
     ]

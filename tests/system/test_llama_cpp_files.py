@@ -73,7 +73,7 @@ def load_as_published(*arguments, **options):
     if kinds := config.get("layer_types"):
         config["layer_types"] = [each.replace("indexed", "full") for each in kinds]
     if "mlp" in config.get("layers_block_type", ()):
-        config = {key: each for key, each in config.items() if "expert" not in key}
+        config = {k: v for k, v in config.items() if not ("expert" in k or k.endswith("_group"))}
     return config
 
 base.ModelBase.load_hparams = staticmethod(load_as_published)
