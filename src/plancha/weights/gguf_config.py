@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from plancha.errors import ModelError, brief
-from plancha.weights.gguf_families import MAX_LAYERS, Family, Header, read_family
+from plancha.weights.gguf_families import Family, read_family
 from plancha.weights.gguf_model import ROPE_TENSORS
+from plancha.weights.gguf_settings import MAX_LAYERS, Header
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 

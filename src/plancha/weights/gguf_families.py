@@ -1,42 +1,13 @@
 """How each architecture's GGUF files differ from the usual, and from its safetensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from plancha.errors import ModelError, brief
+from plancha.weights import gguf_settings
+from plancha.weights.gguf_settings import Header
 from plancha.weights.settings import Settings
-from plancha.weights.tensor import Tensor
-
-_GEMMA3_27B_LAYERS = 62
-MAX_LAYERS = 4096
-
-
-@dataclass(frozen=True)
-class Header:
-    """A file's keys, less their architecture's name, and the config that they have given so far."""
-
-    keys: Settings
-    tensors: Mapping[str, Tensor]
-    config: Settings
-
-    def layer_types(self, marks: Mapping[str, str], otherwise: str) -> list[str]:
-        """Each layer's, by the first of some tensors that it has."""
-        layers = range(min(self.config.size("num_hidden_layers"), MAX_LAYERS))
-        return [
-            next(
-                (marks[role] for role in marks if f"blk.{at}.{role}.weight" in self.tensors),
-                otherwise,
-            )
-            for at in layers
-        ]
-
-    def most(self, key: str) -> int:
-        """Of a number that may be given for each layer."""
-        return int(max(self.keys.items(key, int), default=0))
-
-    def value_dim(self) -> int:
-        return self.keys.size("ssm.inner_size") // self.keys.size("ssm.time_step_rank")
 
 
 @dataclass(frozen=True)
@@ -71,140 +42,6 @@ def _state_keys(*ours: str) -> dict[str, str]:
     return dict(zip(keys, ours, strict=True)) | {"ssm.inner_size": ""}
 
 
-def _gemma3(header: Header) -> dict[str, Any]:
-    """The files leave the scale out. It is by the size of a head in all but the largest model."""
-    config = header.config
-    share = config.size("hidden_size") // config.size("num_attention_heads")
-    is_largest = config.size("num_hidden_layers") == _GEMMA3_27B_LAYERS
-    return {"query_pre_attn_scalar": share if is_largest else config.size("head_dim", share)}
-
-
-def _two_ropes(header: Header) -> dict[str, Any]:
-    local = {"rope_theta": header.keys.number("rope.freq_base_swa", 1e4)}
-    full = header.config.section("rope_parameters").values | {
-        "rope_theta": header.keys.number("rope.freq_base")
-    }
-    return {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
-
-
-def _gemma4(header: Header) -> dict[str, Any]:
-    keys, kinds = header.keys, header.config.items("layer_types", str)
-    keys.expect("rope.dimension_count_swa", keys.size("attention.key_length_swa"))
-    heads, widths = (
-        keys.items(key, int) or [0] for key in ("attention.head_count_kv", "feed_forward_length")
-    )
-    full_dim = keys.size("attention.key_length")
-    marks = {"attn_v": "value", "attn_k": "key"}
-    return _two_ropes(header) | {
-        "head_dim": keys.size("attention.key_length_swa"),
-        "num_key_value_heads": heads[0],
-        "per_layer_config": {
-            str(at): {"num_key_value_heads": heads[at % len(heads)]}
-            | ({"head_dim": full_dim} if kind == "full_attention" else {})
-            for at, kind in enumerate(kinds)
-        },
-        "intermediate_size": widths[0],
-        "use_double_wide_mlp": widths[-1] != widths[0],
-        "attention_k_eq_v": "key" in header.layer_types(marks, ""),
-        "enable_moe_block": bool(keys.values.get("expert_count")),
-    }
-
-
-def _qwen35(header: Header) -> dict[str, Any]:
-    kinds = header.layer_types({"ssm_out": "linear_attention"}, "full_attention")
-    return {"layer_types": kinds, "linear_value_head_dim": header.value_dim()}
-
-
-def _qwen4(header: Header) -> dict[str, Any]:
-    layers, own = header.keys.items("ple.layers", int, []), {}
-    if layers:
-        heads = len(header.keys.items("ple.head_offsets", int))
-        own["ple_embed_dim"] = heads * header.keys.size("embedding_length_per_layer_input")
-    ratio = header.most("attention.compress_ratios")
-    return (
-        _qwen35(header)
-        | own
-        | {"ple_layer_ids": [at + 1 for at in layers], "indexer_compress_ratio": ratio}
-    )
-
-
-def _lfm2(header: Header) -> dict[str, Any]:
-    kinds = header.layer_types({"shortconv.conv": "conv"}, "")
-    windows = header.config.items("layer_types", str, []) + ["full_attention"] * len(kinds)
-    return {
-        "layer_types": [kind or window for kind, window in zip(kinds, windows, strict=False)],
-        "num_key_value_heads": header.most("attention.head_count_kv"),
-    }
-
-
-def _lfm2_moe(header: Header) -> dict[str, Any]:
-    header.keys.expect("expert_gating_func", 2)  # sigmoids
-    return _lfm2(header)
-
-
-def _granite(header: Header) -> dict[str, Any]:
-    """As in llama.cpp, 0 stands for the usual value."""
-    config, keys = header.config, _GRANITE_KEYS.values()
-    if config.text("model_type") == "granite":
-        header.keys.expect("rope.scaling.finetuned", True)  # which here means that it has RoPE
-    dim = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
-    usual = dict.fromkeys(keys, 1) | {"attention_multiplier": max(1, dim) ** -0.5}
-    return {key: config.values.get(key) or usual[key] for key in keys}
-
-
-def _granite_hybrid(header: Header) -> dict[str, Any]:
-    has_rope = header.keys.flag("rope.scaling.finetuned", True)
-    return _granite(header) | {
-        "layer_types": header.layer_types({"ssm_out": "mamba"}, "attention"),
-        "mamba_d_head": header.value_dim(),
-        "num_key_value_heads": header.most("attention.head_count_kv") or None,
-        "num_local_experts": header.keys.get("expert_count", int, 0),
-        "position_embedding_type": "rope" if has_rope else "nope",
-    }
-
-
-def _nemotron_h(header: Header) -> dict[str, Any]:
-    marks = {"ssm_out": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
-    epsilon = header.config.values.get("rms_norm_eps")
-    return {
-        "layers_block_type": header.layer_types(marks, "mlp"),
-        "layer_norm_epsilon": header.config.values.get("layer_norm_epsilon", epsilon),
-        "mamba_head_dim": header.value_dim(),
-        "num_key_value_heads": header.most("attention.head_count_kv") or None,
-        "rope_parameters": None,
-    }
-
-
-def _with_rope(header: Header, **changes: object) -> dict[str, Any]:
-    return {"rope_parameters": header.config.section("rope_parameters").values | changes}
-
-
-def _ministral3(header: Header) -> dict[str, Any]:
-    own = header.keys.values
-    gain, beta = own.get("rope.scaling.yarn_log_multiplier"), own.get("attention.temperature_scale")
-    return _with_rope(header, mscale=1, mscale_all_dim=gain, llama_4_scaling_beta=beta)
-
-
-def _deepseek(header: Header) -> dict[str, Any]:
-    keys = header.keys
-    keys.expect("expert_gating_func", 2)  # sigmoids
-    suffix = "_mla" if "attention.key_length_mla" in keys else ""  # older files lack these
-    turned, gain = (
-        keys.size("rope.dimension_count"),
-        keys.get("rope.scaling.yarn_log_multiplier", float, 0),
-    )
-    return _with_rope(header, mscale=10 * gain, mscale_all_dim=10 * gain) | {
-        "qk_rope_head_dim": turned,
-        "qk_nope_head_dim": keys.size(f"attention.key_length{suffix}") - turned,
-        "v_head_dim": keys.size(f"attention.value_length{suffix}"),
-    }
-
-
-def _olmo3(header: Header) -> dict[str, Any]:
-    header.keys.expect("rope.freq_base_swa", header.keys.values.get("rope.freq_base"))
-    return {}
-
-
 _GEMMA_NAMES = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
@@ -223,12 +60,6 @@ _SIGMOID_DEFAULTS = {
     "topk_group": 1,
     "norm_topk_prob": False,
     "routed_scaling_factor": 1,
-}
-_GRANITE_KEYS = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "logit_scale": "logits_scaling",
-    "residual_scale": "residual_multiplier",
 }
 _QWEN35 = Family(
     "qwen3_5_text",
@@ -256,7 +87,7 @@ _QWEN35 = Family(
         ("attention.recurrent_layers", "full_attention_interval", "nextn_predict_layers"), ""
     )
     | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
-    _qwen35,
+    gguf_settings.qwen35,
 )
 _CONNECTION_ROLES = {
     "norm": "hc_norm",
@@ -307,7 +138,7 @@ _QWEN4 = Family(
         "ple.layer_multipliers": "layer_multipliers",
         "ple.ngram_size": "ngram_size",
     },
-    _qwen4,
+    gguf_settings.qwen4,
 )
 _LFM_ROLES = "w1", "w3", "w2"
 _LFM_NAMES = (
@@ -328,7 +159,7 @@ _LFM2 = Family(
         "ffn_gate_up_exps": "feed_forward.experts.gate_up_proj",
     },
     keys={"attention.layer_norm_rms_epsilon": "norm_eps", "shortconv.l_cache": "conv_L_cache"},
-    derive=_lfm2,
+    derive=gguf_settings.lfm2,
 )
 _GRANITE_ROLES = "gate_proj", "up_proj", "output_linear"
 _NEMOTRON_H = Family(
@@ -348,7 +179,7 @@ _NEMOTRON_H = Family(
         "token_embd": "model.embeddings",
     },
     _state_keys("n_groups", "ssm_state_size", "mamba_num_heads", "conv_kernel") | _SIGMOID_KEYS,
-    _nemotron_h,
+    gguf_settings.nemotron_h,
 )
 
 _FAMILIES = {
@@ -375,14 +206,14 @@ _FAMILIES = {
             "attention.q_lora_rank": "q_lora_rank",
             "leading_dense_block_count": "first_k_dense_replace",
         },
-        _deepseek,
+        gguf_settings.deepseek,
     ),
     "gemma3": Family(
         "gemma3_text",
         {"norm_weights_include_one": True},
         _GEMMA_NAMES,
         {"rope.freq_base_swa": "rope_local_base_freq"},
-        _gemma3,
+        gguf_settings.gemma3,
     ),
     "gemma4": Family(
         "gemma4_text",
@@ -413,7 +244,7 @@ _FAMILIES = {
             "expert_used_count": "top_k_experts",
             "final_logit_softcapping": "final_logit_softcapping",
         },
-        derive=_gemma4,
+        derive=gguf_settings.gemma4,
     ),
     "gpt-oss": Family("gpt_oss", {"gate_and_up_alternate": False}, {"ffn_gate_inp": "mlp.router"}),
     "gpt2": Family(
@@ -432,7 +263,12 @@ _FAMILIES = {
         },
         layers="h",
     ),
-    "granite": Family("granite", keys=_GRANITE_KEYS, derive=_granite, pairs_adjacent=True),
+    "granite": Family(
+        "granite",
+        keys=gguf_settings.GRANITE_KEYS,
+        derive=gguf_settings.granite,
+        pairs_adjacent=True,
+    ),
     "granitehybrid": Family(
         "granitemoehybrid",
         names=_state_space("mamba")
@@ -443,10 +279,10 @@ _FAMILIES = {
             "ffn_gate_inp": "block_sparse_moe.router.layer",
             "ffn_gate_up_exps": "block_sparse_moe.gate_up_proj",
         },
-        keys=_GRANITE_KEYS
+        keys=gguf_settings.GRANITE_KEYS
         | _state_keys("mamba_n_groups", "mamba_d_state", "mamba_n_heads", "mamba_d_conv")
         | {"expert_shared_feed_forward_length": "shared_intermediate_size"},
-        derive=_granite_hybrid,
+        derive=gguf_settings.granite_hybrid,
         pairs_adjacent=True,
     ),
     "lfm2": _LFM2,
@@ -461,7 +297,7 @@ _FAMILIES = {
             "expert_weights_scale": "routed_scaling_factor",
             "leading_dense_block_count": "num_dense_layers",
         },
-        derive=_lfm2_moe,
+        derive=gguf_settings.lfm2_moe,
     ),
     "lfm3": Family(
         "lfm3",
@@ -472,13 +308,13 @@ _FAMILIES = {
             "post_ffw_norm": "post_ffn_norm",
         },
         keys=_LFM2.keys | {"rope.freq_base_swa": ""},
-        derive=lambda header: _lfm2(header) | _two_ropes(header),
+        derive=lambda header: gguf_settings.lfm2(header) | gguf_settings.two_ropes(header),
     ),
     "llama": Family("llama", pairs_adjacent=True),
     "mistral3": Family(
         "ministral3",
         keys=dict.fromkeys(("attention.temperature_scale", "rope.scaling.yarn_log_multiplier"), ""),
-        derive=_ministral3,
+        derive=gguf_settings.ministral3,
         pairs_adjacent=True,
     ),
     "nemotron_h": _NEMOTRON_H,
@@ -487,7 +323,7 @@ _FAMILIES = {
         "olmo3",
         names={"post_ffw_norm": "post_feedforward_layernorm"},
         keys={"rope.freq_base_swa": ""},
-        derive=_olmo3,
+        derive=gguf_settings.olmo3,
     ),
     "phi3": Family("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Family("qwen2"),
