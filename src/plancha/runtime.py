@@ -126,7 +126,7 @@ class Runtime:
             _open_tiers(tiers, cache, pool, cast(LocalBackend, backend), folder, listener)
         engine = Engine(
             backend,
-            manager_for(backend, pool, cache, tiers, events),
+            manager_for(backend.state_pages, pool, backend.windows, cache, tiers, events),
             scheduler,
             vocab_size=model.network.vocab_size,
             max_model_len=loaded.context,

@@ -13,7 +13,7 @@ def load_generator(model, **options):
 
 def cache_for(backend, config):
     pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=config.cache.shares_pages)
-    return manager_for(backend, pool, config.cache)
+    return manager_for(backend.state_pages, pool, backend.windows, config.cache)
 
 
 def engine_on(backend, config, vocab_size, context, end_tokens=()):

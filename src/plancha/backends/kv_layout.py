@@ -49,6 +49,10 @@ class KvLayout:
             raise ModelError(f"kv_policy {self.policy} cannot be used with recurrent layers")
         if self.policy in ("h2o", "infinigen") and any(each.window for each in graph.states):
             raise ModelError(f"kv_policy {self.policy} cannot be used with sliding-window layers")
+        if self.policy in ("h2o", "infinigen") and graph.shares_caches:
+            raise ModelError(
+                f"kv_policy {self.policy} cannot be used with layers that share a cache"
+            )
         if self.is_tapped and len({(each.kv_heads, each.head_dim) for each in graph.states}) != 1:
             raise ModelError("kv_statistics needs attention layers whose heads are all alike")
         if self.calibration:

@@ -337,6 +337,10 @@ class Graph:
     def is_recurrent(self) -> bool:
         return any(isinstance(node, Recurrent) for node in self.nodes)
 
+    @property
+    def shares_caches(self) -> bool:
+        return any(isinstance(node, AttendAgain) for node in self.nodes)
+
     def with_nodes(self, nodes: list[Node]) -> "Graph":
         return replace(self, nodes=nodes)
 

@@ -10,7 +10,6 @@ from plancha.graph.layers import Linear
 from plancha.graph.nodes import (
     Add,
     Attend,
-    AttendAgain,
     Embed,
     Graph,
     MixExperts,
@@ -68,7 +67,7 @@ def share(count: int, rank: int, size: int, unit: int = 1) -> range:
 def check_splittable(graph: Graph) -> None:
     if graph.is_recurrent:
         raise ModelError("a model with recurrent layers cannot be split over workers")
-    if any(isinstance(node, AttendAgain) for node in graph.nodes):
+    if graph.shares_caches:
         raise ModelError("a model whose layers share keys and values cannot be split over workers")
 
 

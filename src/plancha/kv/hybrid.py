@@ -6,7 +6,7 @@ follows it from page to page, for its next turn or its return from a preemption.
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from plancha.kv.checkpoints import (
     Demand,
@@ -16,25 +16,14 @@ from plancha.kv.checkpoints import (
     is_regular,
     landmarks,
 )
-from plancha.kv.manager import KvCacheManager, Match, Windows
-from plancha.kv.pool import PagePool
+from plancha.kv.manager import KvCacheManager, Match
 from plancha.kv.sequence import Sequence
 from plancha.kv.tiers import Load, Tiers
 
 
-class CacheShape(Protocol):
-    @property
-    def windows(self) -> Windows: ...
-
-    @property
-    def state_pages(self) -> int: ...
-
-
-def manager_for(backend: CacheShape, pool: PagePool, *parts: Any) -> KvCacheManager:
+def manager_for(state_pages: int, *parts: Any) -> KvCacheManager:
     """The further arguments are those of `KvCacheManager`."""
-    if not backend.state_pages:
-        return KvCacheManager(pool, backend.windows, *parts)
-    return HybridCacheManager(backend.state_pages, pool, backend.windows, *parts)
+    return HybridCacheManager(state_pages, *parts) if state_pages else KvCacheManager(*parts)
 
 
 @dataclass

@@ -98,7 +98,7 @@ class Comparison:
         )
         engine = Engine(
             engine.backend,
-            manager_for(engine.backend, pool, engine.cache.config),
+            manager_for(engine.cache.state_pages, pool, engine.cache.windows, engine.cache.config),
             engine.config,
             vocab_size=engine.vocab_size,
             max_model_len=engine.max_model_len,

@@ -8,7 +8,6 @@ import numpy as np
 from plancha._native import LEDGER_BYTES, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
-from plancha.errors import ModelError
 from plancha.graph.layer_groups import layer_groups
 from plancha.graph.nodes import Attend, AttendAgain, ChooseKeys, Graph, Node, RowWise, Value
 from plancha.weights.formats import Floats
@@ -124,8 +123,6 @@ class KvPlan:
             cache = self._caches[node.layer] = self._allot(node, fitted)
             paging = cache, policy == "h2o", self._allot_sketch(node, fitted)
             nodes.append(PagedAttend(queries, keys, values, node.state, node.layer, out, *paging))
-        elif policy in ("h2o", "infinigen"):
-            raise ModelError(f"kv_policy {policy} cannot be used with layers that share a cache")
         else:
             cache = self._caches[node.layer]
             nodes.append(PagedAttendAgain(queries, node.attention, node.layer, out, cache))

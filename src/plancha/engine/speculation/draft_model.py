@@ -39,7 +39,8 @@ class ModelDrafter:
         self._step_tokens = config.step_tokens
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
-        self._cache = manager_for(backend, PagePool(backend.pages, backend.page_tokens))
+        pool = PagePool(backend.pages, backend.page_tokens)
+        self._cache = manager_for(backend.state_pages, pool, backend.windows)
         self._scheduler: Scheduler[Sequence] = Scheduler(self._cache, config.max_num_seqs)
         self._pacer = Pacer(config.step_tokens)
         self._followers: dict[Request, Sequence] = {}

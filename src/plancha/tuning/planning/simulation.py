@@ -10,8 +10,7 @@ from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.pacer import Pacer
 from plancha.engine.scheduler import Plan, Scheduler
-from plancha.kv.hybrid import HybridCacheManager
-from plancha.kv.manager import KvCacheManager
+from plancha.kv.hybrid import manager_for
 from plancha.kv.pool import PagePool
 from plancha.kv.sequence import Sequence
 from plancha.tuning.planning.costs import StepModel
@@ -47,9 +46,7 @@ def poisson(count: int, rate: float, seed: str = "plan") -> list[float]:
 
 
 def _scheduler(pages: int, state_pages: int, max_sequences: int) -> Scheduler[Sequence]:
-    pool = PagePool(pages, PAGE_TOKENS)
-    cache = HybridCacheManager(state_pages, pool) if state_pages else KvCacheManager(pool)
-    return Scheduler(cache, max_sequences)
+    return Scheduler(manager_for(state_pages, PagePool(pages, PAGE_TOKENS)), max_sequences)
 
 
 def _commit(scheduler: Scheduler[Sequence], plan: Plan[Sequence]) -> None:
