@@ -60,7 +60,8 @@ def test_masks_that_grow_ever_slower_end_their_request(generator, monkeypatch):
 
 def test_a_request_holds_a_process_only_while_it_runs(generator):
     gc.collect()
-    choices = prepare(generator, {"regex": "a+"}, n=3, max_tokens=5)
+    # The engine runs some steps ahead of its reader, and must not reach the end.
+    choices = prepare(generator, {"regex": "a+"}, n=3, max_tokens=1000)
     wait_until(lambda: not processes(generator))
     deltas = generator.run(choices)
     while next(deltas).choice.generated < 3:
