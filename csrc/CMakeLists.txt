@@ -12,6 +12,7 @@ add_library(plancha_core STATIC
   runtime/adapters.cpp
   runtime/affinity.cpp
   runtime/attention.cpp
+  runtime/bidirectional.cpp
   runtime/ceilings.cpp
   runtime/dispatch.cpp
   runtime/experts.cpp
@@ -41,10 +42,10 @@ function(add_kernels name header)
     PLANCHA_ISA=${name} PLANCHA_ISA_NAME="${name}" PLANCHA_ISA_HEADER="simd/${header}.h")
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # GCC otherwise regroups a tile's integer sums, and then runs out of registers. The warnings
-    # are about its own AVX-512 header.
+    # GCC otherwise regroups a tile's integer sums, and then runs out of registers. Allotting
+    # them loop by loop, it spills a sum of a float tile. The warnings are about its AVX-512 header.
     target_compile_options(kernels_${name} PRIVATE
-      -fno-tree-reassoc -fno-tree-ter -Wno-maybe-uninitialized -Wno-uninitialized)
+      -fno-tree-reassoc -fno-tree-ter -fira-region=one -Wno-maybe-uninitialized -Wno-uninitialized)
   endif()
   target_sources(plancha_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()

@@ -28,7 +28,7 @@ using Floats = Array<const float, 1>;
 // The format's name, the numbers of rows and columns, and the panels.
 using Weights = std::tuple<std::string_view, int, int, Array<const uint8_t, 2>>;
 using LinearArguments = std::pair<Weights, std::optional<Floats>>;
-using ActivationArguments = std::tuple<float, float, float, float, bool>;
+using ActivationArguments = std::tuple<float, float, float, float, bool, bool>;
 using ProjectionArguments =
     std::tuple<LinearArguments, Finish, ActivationArguments, std::optional<Buffer>, Buffer>;
 // The format's name, the head's size, the layer group, the offset in a page, the mean keys and
@@ -304,6 +304,10 @@ NB_MODULE(_native, module) {
            [](Self self, Weights table, Buffer out) {
              self.embed_positions(self.matrix(table), self.rows(out));
            })
+      .def("embed_segments",
+           [](Self self, Weights table, Buffer out) {
+             self.embed_segments(self.matrix(table), self.rows(out));
+           })
       .def("token_numbers", [](Self self, Buffer out) { self.token_numbers(self.rows(out)); })
       .def("embed_ngrams",
            [](Self self, Buffer history, Weights table, int columns,
@@ -367,6 +371,13 @@ NB_MODULE(_native, module) {
            })
       .def("attend", [](Self self, CallArguments call,
                         Buffer out) { self.attend(self.attention(call, out)); })
+      .def("attend_bidirectionally",
+           [](Self self, Buffer queries, Buffer keys, Buffer values, int head_dim, float scale,
+              int window, Floats biases, Buffer out) {
+             self.attend_bidirectionally({self.rows(queries), self.rows(keys), self.rows(values),
+                                          self.rows(out), head_dim, scale, window,
+                                          self.span(biases)});
+           })
       .def("choose_keys",
            [](Self self, Buffer queries, Buffer keys, int group_tokens, int chosen_groups,
               int layer_group, size_t offset) {
@@ -391,6 +402,7 @@ NB_MODULE(_native, module) {
              self.select(rows);
            })
       .def("sample", [](Self self, Buffer logits) { self.sample(self.rows(logits)); })
+      .def("finish", [](Self self) { self.finish(); })
       .def("exchange", [](Self self, std::function<void(int)> call) { self.exchange(call); })
       .def("set_vocabulary", [](Self self, int size) { self.set_vocabulary(size); })
       .def("accept_drafts",

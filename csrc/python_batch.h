@@ -101,9 +101,12 @@ inline Batch read_batch(nb::handle source) {
   for (nb::handle chunk : source.attr("chunks")) {
     const int sequence = int(batch.retentions.size());
     const int start = field<int>(chunk, "start"), first_row = int(batch.tokens.size());
+    const int second_text = field<int>(chunk, "second_text");
     int64_t position = start;
-    for (int id : field<std::vector<int>>(chunk, "tokens"))
-      batch.tokens.push_back({id, int(position++), sequence});
+    for (int id : field<std::vector<int>>(chunk, "tokens")) {
+      batch.tokens.push_back({id, int(position), sequence, second_text && position >= second_text});
+      ++position;
+    }
     if (const nb::object state = chunk.attr("state"); !state.is_none())
       batch.states.push_back(read_state(state, {first_row, int(batch.tokens.size())}, start));
     auto tables = field<std::vector<std::vector<int>>>(chunk, "page_tables");
@@ -116,8 +119,15 @@ inline Batch read_batch(nb::handle source) {
     batch.retentions.push_back(read_retention(chunk.attr("retention")));
   }
   if (std::ranges::none_of(batch.adapters, std::identity())) batch.adapters.clear();
-  for (nb::handle wanted : source.attr("logits_requests"))
-    batch.logits_requests.push_back(read_logits_request(wanted));
+  for (nb::handle wanted : source.attr("logits_requests")) {
+    LogitsRequest request = read_logits_request(wanted);
+    const int rows = field<int>(wanted, "rows");
+    require(rows > 0 && request.row >= 0 && request.row <= int(batch.tokens.size()) - rows,
+            "a logits request has no token");
+    for (const int last = request.row + rows - 1; request.row < last; ++request.row)
+      batch.logits_requests.push_back(request);
+    batch.logits_requests.push_back(std::move(request));
+  }
   batch.page_copies = field<std::vector<std::pair<int, int>>>(source, "page_copies");
   return batch;
 }

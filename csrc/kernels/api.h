@@ -46,6 +46,7 @@ enum class Finish {
 struct Activation {
   float slope, cubic, limit, shift;
   bool squares = false;  // whether the result is multiplied by x once more
+  bool is_erf = false;   // if so, the normal distribution's CDF stands in place of the sigmoid
 };
 
 struct FloatSpan {
@@ -178,6 +179,23 @@ struct KvFormat {
   void (*attend)(const Segment&, const Query* queries, int count);
 };
 
+// One head of an input whose tokens see each other both ways, and of which nothing is cached.
+struct BidirectionalHead {
+  const float *queries, *keys, *values;  // the first token's
+  float* out;
+  size_t query_stride, kv_stride;  // `out` has the first
+  int head_dim;
+  float scale;
+  int window;           // a token sees those that are nearer than this
+  const float* biases;  // or null; biases[key - query] is added to a score
+};
+
+// For an input of this many tokens: its keys and values in panels, and a tile's scores.
+constexpr int kMaxFloatTileTokens = 16;
+constexpr size_t bidirectional_scratch_size(int tokens, int head_dim) {
+  return size_t(padded(tokens) + kPanel) * (2 * padded(head_dim) + kMaxFloatTileTokens);
+}
+
 // Some tokens' way through one tile of a recurrent layer's state. `from` may be `to`.
 struct Scan {
   const float* from;
@@ -224,6 +242,9 @@ struct Kernels {
 
   // The sum over heads of max(0, query @ key).
   float (*index_score)(const float* queries, int heads, const float* key, int dims);
+
+  void (*attend_bidirectionally)(const BidirectionalHead&, int tokens, Range queries,
+                                 float* scratch);
 
   void (*convolve)(const Convolution&, int tile, const Scan&);
   void (*recur)(const RecurrenceTile&, const Scan&);

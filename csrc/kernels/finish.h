@@ -7,7 +7,20 @@
 
 namespace plancha::PLANCHA_ISA {
 
+// x * CDF(x) = max(x, 0) - |x| * CDF(-|x|), to within 1e-7. The polynomial is a minimax fit to the
+// logarithm of that tail, which has none of the cancellation that 1 + erf(x) has.
+PLANCHA_INLINE F32 gelu(F32 x) {
+  constexpr float kTerms[] = {-5.23474666e-4f, 5.56730943e-3f, -3.69661829e-2f,
+                              -0.318041901f,   -0.79793518f,   -0.693144468f};
+  const F32 size = min(splat(6.f), abs(x));
+  F32 logarithm = splat(2.18810326e-5f);
+  PLANCHA_UNROLL
+  for (float term : kTerms) logarithm = fma(logarithm, size, splat(term));
+  return fma(-size, exp(logarithm), max(F32{}, x));
+}
+
 PLANCHA_INLINE F32 activate(F32 x, const Activation& activation) {
+  if (activation.is_erf) return gelu(x);
   x = min(splat(activation.limit), x);
   const F32 exponent = x * fma(x * x, splat(-activation.cubic), splat(-activation.slope));
   const F32 y = x / (1.f + exp(min(splat(88.f), exponent)));

@@ -69,12 +69,31 @@ struct QuantisedFormat {
 template <class Format>
 concept HasMinimum = requires(typename Format::Block block) { Format::minimum(block, 0, 0, 0); };
 
-// One group of a panel with nothing left to work out, a byte for each code. Formats that agree on
-// these four facts unpack to the same type, so they share the code that multiplies it.
+// Where bytes are multiplied only in pairs, signed codes are multiplied as int16s.
+#ifdef PLANCHA_DOT_PAIRS
+constexpr bool kWidensSigned = true;
+#else
+constexpr bool kWidensSigned = false;
+#endif
+
+// A step's even columns or its odd ones, as int16s.
+template <class Format>
+PLANCHA_INLINE I16 wide_codes(const typename Format::Block& block, int group, int step, int odd,
+                              int row) {
+  if constexpr (requires { Format::kIsWide; })
+    return I16(Format::codes(block, group, 2 * step + odd, row));
+  else
+    return I16(Format::codes(block, group, step, row) << (odd ? 0 : 8)) >> 8;
+}
+
+// One group of a panel with nothing left to work out: a byte for each code, or an int16. Formats
+// that agree on these four facts unpack to the same type, so they share the code that multiplies
+// it.
 template <int MaxCode, int Zero, int Span, bool Minimum>
 struct Unpacked : QuantisedFormat<MaxCode, Zero, Span> {
+  static constexpr bool kIsWide = kWidensSigned && MaxCode == kSigned;
   struct alignas(64) Block {
-    uint32_t codes[kGroup / 4][kPanel];
+    uint32_t codes[kGroup / 4 * (1 + kIsWide)][kPanel];
     float scales[kGroup / Span * (1 + Minimum)][kPanel];  // and then the minimums
   };
   PLANCHA_INLINE static U32 codes(const Block& block, int, int step, int row) {
@@ -98,8 +117,13 @@ PLANCHA_INLINE void unpack(const typename Format::Block& block, int group,
                            typename UnpackedOf<Format>::Block& out) {
   for (int row = 0; row < kPanel; row += kLanes) {
     PLANCHA_UNROLL
-    for (int step = 0; step < kGroup / 4; ++step)
-      store(&out.codes[step][row], Format::codes(block, group, step, row));
+    for (int step = 0; step < kGroup / 4; ++step) {
+      if constexpr (UnpackedOf<Format>::kIsWide)
+        for (int odd : {0, 1})
+          store(&out.codes[2 * step + odd][row], wide_codes<Format>(block, group, step, odd, row));
+      else
+        store(&out.codes[step][row], Format::codes(block, group, step, row));
+    }
     PLANCHA_UNROLL
     for (int span = 0; span < kGroup / Format::kSpan; ++span) {
       store(&out.scales[span][row], Format::scale(block, group, span, row));

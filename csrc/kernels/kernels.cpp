@@ -2,6 +2,7 @@
 #include PLANCHA_ISA_HEADER
 
 #include "kernels/attention.h"
+#include "kernels/bidirectional.h"
 #include "kernels/grid_formats.h"
 #include "kernels/kv_coded.h"
 #include "kernels/kv_fp8.h"
@@ -72,6 +73,7 @@ extern constinit const Kernels kKernels = {
     .rebase = rebase,
     .squared_distance = squared_distance,
     .index_score = index_score,
+    .attend_bidirectionally = attend_bidirectionally,
     .convolve = convolve,
     .recur = recur,
     .merge = merge,

@@ -37,8 +37,9 @@ template <class Format>
 #ifdef PLANCHA_I8MM
 constexpr bool kUnpacks = Format::kQuantised;
 #else
-// Codes that are bytes already have nothing to gain.
-constexpr bool kUnpacks = Format::kQuantised && kGroupBytes<Format> < kGroup * kPanel;
+// Codes that are bytes already have nothing to gain, unless they have to be widened.
+constexpr bool kUnpacks =
+    Format::kQuantised && (kGroupBytes<Format> < kGroup * kPanel || kWidensSigned);
 #endif
 
 // Some kinds of group are in units that belong to the whole row.
@@ -137,32 +138,39 @@ void multiply_streams(const Product& product, const Group<Format>* inputs, const
   }
 }
 
-// Each panel fetches the next, a slice in each pass.
+// Each chunk of a panel fetches the next, a slice in each pass. A panel of floats would crowd even
+// L2, so they go in chunks that stay in L1 while the tiles pass over them.
 template <class Format>
 void multiply_stored(const Product& product, const Group<Format>* packed, Tiling tiling,
                      Range tiles, Range panels) {
   using Input = Group<Format>;
-  const unsigned groups = product.matrix.columns / kGroup;
+  constexpr int kChunk =
+      Format::kQuantised ? 1 << 30
+                         : larger(1, (16 << 10) / sizeof(typename Format::Block)) * Format::kGroups;
+  const int groups = product.matrix.columns / kGroup, first_token = tiling.first_of(tiles.begin);
   const int passes = (tiles.end - tiles.begin) * kPanelVectors /
                      tile_vectors(Input::kTileSums, tiling.first_of(1));
+  PanelSums sums[(Format::kQuantised ? 1 : kMaxBlockTiles) * Input::kTileTokens];
   for (int panel = panels.begin; panel < panels.end; ++panel) {
-    const auto* blocks = panel_blocks<Format>(product.matrix, panel);
-    Lookahead ahead = {bytes_of(panel_blocks<Format>(product.matrix, panel + 1)),
-                       ceil_div(kGroupBytes<Format>, passes)};
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const Range tokens = {tiling.first_of(tile), tiling.first_of(tile + 1)};
-      const Input* inputs = packed + size_t(tokens.begin) * groups;
-      with_constant<Input::kTileTokens>(tokens.end - tokens.begin, [&]<int Tokens>() {
-        PanelSums sums[Tokens] = {};
-        add_groups<Format, Input, Input::kTileSums, Tokens>(sums, inputs, blocks, groups, ahead);
-        finish_tile(product, sums, inputs, tokens, panel);
-      });
+    for (int first = 0; first < groups; first += kChunk) {
+      const int count = smaller(kChunk, groups - first);
+      const auto* blocks = panel_blocks<Format>(product.matrix, panel) + first / Format::kGroups;
+      Lookahead ahead = {bytes_of(blocks) + count * kGroupBytes<Format>,
+                         ceil_div(smaller(kChunk, groups) * kGroupBytes<Format>, count * passes)};
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        const Range tokens = {tiling.first_of(tile), tiling.first_of(tile + 1)};
+        const Input* inputs = packed + size_t(tokens.begin) * groups;
+        PanelSums* own = sums + (groups > kChunk ? tokens.begin - first_token : 0);
+        with_constant<Input::kTileTokens>(tokens.end - tokens.begin, [&]<int Tokens>() {
+          if (first == 0) std::memset(own, 0, Tokens * sizeof *own);
+          add_groups<Format, Input, Input::kTileSums, Tokens>(own, inputs + first * Tokens, blocks,
+                                                              count, ahead);
+        });
+        if (first + count == groups) finish_tile(product, own, inputs, tokens, panel);
+      }
     }
   }
 }
-
-// Unpacked, these take 20 KB, which leaves room in L1 for a tile's activations.
-constexpr int kChunkGroups = 16;
 
 // Each chunk fetches the stored form of the next, a slice in each pass.
 template <class Format>
@@ -170,6 +178,8 @@ void multiply_unpacked(const Product& product, const Group<Format>* packed, Tili
                        Range tiles, Range panels) {
   using Input = Group<Format>;
   using Plain = UnpackedOf<Format>;
+  // Unpacked, these take 20 KB, which leaves room in L1 for a tile's activations.
+  constexpr int kChunkGroups = Plain::kIsWide ? 8 : 16;
   static_assert(kChunkGroups % Format::kGroups == 0);
   const int groups = product.matrix.columns / kGroup, first_token = tiling.first_of(tiles.begin);
   const int passes = (tiles.end - tiles.begin) * kPanelVectors /

@@ -8,6 +8,12 @@
 
 namespace plancha::PLANCHA_ISA {
 
+// Of every four lanes. It leaves the low half's columns in the even ones.
+template <size_t... Lane>
+PLANCHA_INLINE F32 swap_middle_lanes(F32 x, std::index_sequence<Lane...>) {
+  return __builtin_shufflevector(x, x, (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2)...);
+}
+
 template <class Coding>
 struct PairGroup : IntegerGroup {
   // As many columns as an int16 can sum, with codes counted from their zero point.
@@ -124,12 +130,6 @@ struct PairGroup : IntegerGroup {
     };
     return fold_each<kLanes / 2>(by_half, combine);
   }
-
-  // Leaves the low half's columns in the even lanes.
-  template <size_t... Lane>
-  PLANCHA_INLINE static F32 swap_middle_lanes(F32 x, std::index_sequence<Lane...>) {
-    return __builtin_shufflevector(x, x, (Lane / 4 * 4 + Lane % 2 * 2 + Lane / 2 % 2)...);
-  }
 };
 
 // A pair of 8-bit products can overflow an int16, and the ways round that take as many
@@ -150,10 +150,9 @@ struct Int16Group : IntegerGroup {
     PLANCHA_UNROLL
     for (int i = 0; i < kGroup; i += kLanes) {
       const F32 rounded = nearest(load<F32>(x + i) * (1 / unit));
-      const I32 whole = __builtin_convertvector(rounded, I32);
-      PLANCHA_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane)
-        codes[(i + lane) / 4][lane % 2][lane / 2 % 2] = int16_t(whole[lane]);
+      typedef int16_t Codes __attribute__((vector_size(2 * kLanes)));
+      const F32 paired = swap_middle_lanes(rounded, std::make_index_sequence<kLanes>());
+      store(codes[i / 4], __builtin_convertvector(__builtin_convertvector(paired, I32), Codes));
       sum += rounded;
     }
     const float total = totals.value[0] = sum_of_lanes(sum) * unit;
@@ -172,8 +171,7 @@ struct Int16Group : IntegerGroup {
         I16 weights[Vectors];
         PLANCHA_UNROLL
         for (int v = 0; v < Vectors; ++v)
-          weights[v] =
-              I16(Format::codes(block, group, step, row + v * kLanes) << (odd ? 0 : 8)) >> 8;
+          weights[v] = wide_codes<Format>(block, group, step, odd, row + v * kLanes);
         PLANCHA_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           const U32 input = splat_word(inputs[t].codes[step][odd]);

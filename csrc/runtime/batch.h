@@ -20,6 +20,7 @@ struct Token {
   int id;
   int position;
   int sequence;
+  int segment = 0;  // 1 in the second text of a pair
 };
 
 struct Bias {

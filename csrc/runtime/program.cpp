@@ -19,6 +19,7 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
       schedule_(schedule),
       pool_(threads),
       attention_(kernels, pool_),
+      bidirectional_(kernels, pool_),
       heavy_hitters_(kernels, pool_),
       fetcher_(kernels, pool_),
       indexer_(kernels, pool, pool_),
@@ -198,6 +199,10 @@ void Program::sample(Rows logits) {
   add_stage({"sampling", run});
 }
 
+void Program::finish() {
+  add_stage({"the end", [](Step&) {}});
+}
+
 void Program::exchange(std::function<void(int)> function) {
   add_stage({"exchange", [=](Step& step) { function(step.rows); }});
 }
@@ -220,6 +225,7 @@ void Program::check(const Batch& batch) const {
   for (const Token& token : batch.tokens) {
     check_id(token.id);
     require(token.position < positions_, "a position has no embedding");
+    if (is_encoder_) continue;
     const Retention& retention = batch.retention(token.sequence);
     const int slot = evicts_ ? HeavyHitters::slot_of(retention, token.position) : token.position;
     for (int group = 0; group < batch.groups; ++group) {
@@ -260,17 +266,19 @@ void Program::check(const Batch& batch) const {
 
 std::vector<Sample> Program::run(const Batch& batch, std::vector<Timing>* timings) {
   check(batch);
-  const ThreadPool::Turn turn(pool_);
+  ThreadPool::Turn turn(pool_);
   recurrent_.plan(batch);
   for (const auto& [from, to] : batch.page_copies)
     for (const auto& [data, pages, size] : {pages_, slow_pages_})
       if (size) std::memmove(data + to * size, data + from * size, size);
-  attention_.plan(batch);
-  Step step{batch, int(batch.tokens.size()), std::vector<Sample>(batch.logits_requests.size())};
+  is_encoder_ ? bidirectional_.plan(batch) : attention_.plan(batch);
+  Step step{batch, turn, int(batch.tokens.size()),
+            std::vector<Sample>(is_encoder_ ? 0 : batch.logits_requests.size())};
   if (!batch.adapters.empty())
     for (const Token& token : batch.tokens) step.adapters.push_back(batch.adapters[token.sequence]);
   for (const Stage& stage : stages_) {
     if (step.rows == 0) break;
+    turn.give_way();
     if (!timings) {
       stage.run(step);
       continue;

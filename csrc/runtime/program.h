@@ -8,6 +8,7 @@
 
 #include "runtime/adapters.h"
 #include "runtime/attention.h"
+#include "runtime/bidirectional.h"
 #include "runtime/experts.h"
 #include "runtime/fetcher.h"
 #include "runtime/head_projections.h"
@@ -92,6 +93,7 @@ class Program {
 
   void embed(PackedMatrix table, float scale, Rows out);
   void embed_positions(PackedMatrix table, Rows out);
+  void embed_segments(PackedMatrix table, Rows out);
   void token_numbers(Rows out);
   void embed_ngrams(Rows history, PackedMatrix table, int columns, const NgramHash& hashing,
                     Rows out);
@@ -114,6 +116,7 @@ class Program {
   // Attends to what an earlier layer has stored.
   void attend_again(Rows queries, const CacheSpec& cache, int kv_heads, AttentionRule rule,
                     Rows out);
+  void attend_bidirectionally(const BidirectionalLayer& layer);
   // The weights are as in Convolution.
   void convolve(Rows x, std::span<const float> weights, bool has_silu,
                 std::span<const TilePlace> tiles, Rows out);
@@ -123,6 +126,8 @@ class Program {
   // From here on there is one row for each logits request, not one for each token.
   void select(const std::vector<std::pair<Rows, Rows>>& from_and_to);
   void sample(Rows logits);
+  // Ends a program that samples nothing.
+  void finish();
   // For a model that is split over processes. The function is given the number of rows.
   void exchange(std::function<void(int)> function);
   // A part of a model may have no embedding to tell this from.
@@ -134,6 +139,7 @@ class Program {
  private:
   struct Step {
     const Batch& batch;
+    ThreadPool::Turn& turn;
     int rows;
     std::vector<Sample> samples;
     std::vector<const Adapter*> adapters = {};  // each row's; empty if none has one
@@ -162,7 +168,7 @@ class Program {
   const Kernels& kernels_;
   const int max_tokens_;
   const PagePool pages_, slow_pages_;
-  bool evicts_ = false, has_index_ = false;
+  bool evicts_ = false, has_index_ = false, is_encoder_ = false;
   bool reads_every_page_ = false;  // up to a token's own, so none of those may be freed
   bool is_embedded_ = false, is_selected_ = false, attends_when_selected_ = false;
   Batch selected_;  // the tokens whose rows are left, for that attention
@@ -172,6 +178,7 @@ class Program {
   const Schedule schedule_;
   ThreadPool& pool_;
   Attention attention_;
+  BidirectionalAttention bidirectional_;
   HeavyHitters heavy_hitters_;
   Fetcher fetcher_;
   Indexer indexer_;

@@ -1,4 +1,4 @@
-// The ops of a Program that concern the KV cache.
+// The ops of a Program that attend.
 #include "runtime/program.h"
 
 namespace plancha {
@@ -21,6 +21,7 @@ LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int head
 AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, size_t trailer) {
   const auto& [queries, keys, values, spec, rule, out] = call;
   require(rule.window > 0, "a window must hold a token");
+  require(!is_encoder_, "an encoder has no cache");
   require(spec.head_dim > 0 && keys.width % spec.head_dim == 0 && queries.width % keys.width == 0 &&
               values.width == keys.width && out.width == queries.width &&
               pool.pages == pages_.pages,
@@ -74,6 +75,16 @@ void Program::attend_again(Rows queries, const CacheSpec& cache, int kv_heads, A
   attends_when_selected_ |= is_selected_;
   add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
              [=, this](const Step&) { return attention_.work(layer); }});
+}
+
+void Program::attend_bidirectionally(const BidirectionalLayer& layer) {
+  require(!pages_.page_bytes && !slow_pages_.page_bytes && !is_selected_,
+          "an encoder has no cache, and attends to all its rows");
+  bidirectional_.admit(layer, max_tokens_);
+  if (!layer.biases.empty()) positions_ = std::min(positions_, layer.longest_biased());
+  is_encoder_ = true;
+  add_stage({"attention", [=, this](Step& step) { bidirectional_.run(layer, step.turn); },
+             [=, this](const Step&) { return bidirectional_.work(layer); }});
 }
 
 void Program::attend_heavy_hitters(const AttentionCall& call) {

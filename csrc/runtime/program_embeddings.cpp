@@ -23,6 +23,19 @@ void Program::embed_positions(PackedMatrix table, Rows out) {
   });
 }
 
+void Program::embed_segments(PackedMatrix table, Rows out) {
+  require(table.matrix.columns == padded(out.width), "the embedding has the wrong width");
+  // There are only two rows, and reading one from its panel is slow.
+  std::vector<float> rows(2 * size_t(table.matrix.columns));
+  for (int segment : {0, 1})
+    table.format->read_row(table.matrix, std::min(segment, table.rows - 1),
+                           &rows[size_t(segment) * table.matrix.columns]);
+  unfused_.push_back([=](const Step& step, int row) {
+    std::copy_n(&rows[step.batch.tokens[row].segment ? table.matrix.columns : 0], out.width,
+                out[row]);
+  });
+}
+
 void Program::token_numbers(Rows out) {
   unfused_.push_back([=](const Step& step, int row) {
     std::fill_n(out[row], out.width, float(step.batch.tokens[row].id + 1));

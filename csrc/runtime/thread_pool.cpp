@@ -16,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 // Long enough to bridge the Python between two steps, short enough to cost nothing when idle.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
 constexpr int kSpinsBeforeYielding = 256;
+// Shorter than a reader notices, and far longer than refilling the caches takes.
+constexpr auto kTurn = std::chrono::milliseconds(20);
 
 #ifdef __x86_64__
 constexpr uint64_t kFloatMode = 0x9fc0;  // flush to zero, denormals are zero, no traps
@@ -75,6 +77,24 @@ ThreadPool::ThreadPool(std::vector<Placement> threads, bool is_simulated)
 }
 
 ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::Turn::Ticket::wait() {
+  number = pool.next_ticket_++;
+  for (uint32_t served; (served = pool.served_ticket_) != number;) pool.served_ticket_.wait(served);
+  began = Clock::now();
+}
+
+void ThreadPool::Turn::Ticket::leave() {
+  ++pool.served_ticket_;
+  pool.served_ticket_.notify_all();
+}
+
+void ThreadPool::Turn::give_way() {
+  const uint32_t next = ticket_.pool.next_ticket_.load(std::memory_order_relaxed);
+  if (next == ticket_.number + 1 || Clock::now() - ticket_.began < kTurn) return;
+  ticket_.leave();
+  ticket_.wait();
+}
 
 void ThreadPool::stop() {
   stopping_ = true;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -52,12 +52,28 @@ class ThreadPool {
   int nodes() const { return nodes_; }
 
   // Makes the caller the pool's first thread for a while, so that several can share the pool.
+  // Callers get their turns in the order that they ask.
   class Turn {
    public:
-    explicit Turn(ThreadPool& pool) : lock_(pool.turn_), affinity_(pool.placements_[0].cpus) {}
+    explicit Turn(ThreadPool& pool) : ticket_(pool), affinity_(pool.placements_[0].cpus) {}
+
+    // Between jobs: goes to the back of the line, if there is one and this turn has been long.
+    void give_way();
 
    private:
-    std::lock_guard<std::mutex> lock_;
+    struct Ticket {
+      explicit Ticket(ThreadPool& pool) : pool(pool) { wait(); }
+      Ticket(const Ticket&) = delete;
+      ~Ticket() { leave(); }
+      void wait();
+      void leave();
+
+      ThreadPool& pool;
+      uint32_t number;
+      std::chrono::steady_clock::time_point began;
+    };
+
+    Ticket ticket_;
     ScopedAffinity affinity_;
     KernelFloatMode mode_;
   };
@@ -96,7 +112,7 @@ class ThreadPool {
   int nodes_ = 1;
   std::vector<double> boundaries_;  // of the threads' runs, as shares of a job
   std::vector<std::vector<double>> task_times_;
-  std::mutex turn_;
+  std::atomic<uint32_t> next_ticket_{0}, served_ticket_{0};
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   // Read only while holding a task, which keeps the job from ending.

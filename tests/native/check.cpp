@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <thread>
 
 #include "network.h"
 #include "recurrent.h"
@@ -192,6 +193,59 @@ void check_recurrent(const Kernels& kernels) {
            label + " in chunks of " + std::to_string(chunk));
 }
 
+// Three heads over inputs of these lengths, each of which is the start of the same rows.
+Floats run_encoder(const Kernels& kernels, int threads, int dims, const std::vector<int>& lengths) {
+  constexpr int kLongest = 270, kHeads = 3;
+  const int width = kHeads * dims, rows = std::reduce(lengths.begin(), lengths.end());
+  std::mt19937 random(6);
+  Floats source(3 * kLongest * width), biases(kHeads * (2 * kLongest - 1 + kPanel));
+  for (Floats* each : {&source, &biases})
+    for (float& value : *each) value = float(random() % 2001) / 500 - 2;
+  std::vector<Floats> buffers(4, Floats(size_t(rows) * padded(width)));
+  const auto buffer = [&](int index) { return Rows{buffers[index].data(), width}; };
+  Batch batch;
+  for (int sequence = 0; sequence < int(lengths.size()); ++sequence)
+    for (int at = 0; at < lengths[sequence]; ++at) {
+      for (int i = 0; i < 3; ++i)
+        std::copy_n(&source[(3 * at + i) * width], width, buffer(i)[int(batch.tokens.size())]);
+      batch.tokens.push_back({0, at, sequence});
+    }
+  ThreadPool pool(threads);
+  Program program(kernels, pool, kSchedule, rows, {});
+  program.set_vocabulary(1);
+  program.attend_bidirectionally(
+      {buffer(0), buffer(1), buffer(2), buffer(3), dims, 0.2f, dims > 8 ? 41 : INT32_MAX, biases});
+  program.run(batch);
+  return Floats(buffers[3].end() - lengths.back() * padded(width), buffers[3].end());
+}
+
+void check_encoder(const Kernels& kernels, int dims, int length) {
+  const std::string label =
+      std::string(kernels.name) + " attends both ways, heads of " + std::to_string(dims);
+  const Floats alone = run_encoder(kernels, 1, dims, {length});
+  expect(same_bits(alone, run_encoder(kernels, 3, dims, {1, 33, length})), label + ", in company");
+  expect(std::ranges::equal(alone, run_encoder(kPortable, 1, dims, {length}),
+                            [](float a, float b) { return std::abs(a - b) < 1e-5f; }),
+         label + ", as the portable kernels do");
+}
+
+// It would never end if the first turn did not give way.
+void check_turns() {
+  ThreadPool pool(2);
+  ThreadPool::Turn long_turn(pool);
+  int turns = 0;
+  std::thread others[3];
+  for (std::thread& other : others)
+    other = std::thread([&] {
+      const ThreadPool::Turn turn(pool);
+      pool.run(2, [&](int task, int) {
+        if (task == 0) ++turns;
+      });
+    });
+  while (turns < 3) long_turn.give_way();
+  for (std::thread& other : others) other.join();
+}
+
 }  // namespace
 }  // namespace plancha
 
@@ -222,8 +276,11 @@ int main(int argc, char**) {
     check_network(*kernels, {"INT4_RESIDUAL", 6, INT32_MAX, Policy::kHeavyHitters, {270, 9, 24}});
     check_network(*kernels, {"K8V4", 12, INT32_MAX, Policy::kFetching, {40, 3, 9, 0.2, 2}});
     check_recurrent(*kernels);
+    check_encoder(*kernels, 6, 270);
+    check_encoder(*kernels, 34, 100);
     std::printf("checked %s\n", kernels->name);
   }
+  check_turns();
   std::printf("%d of %d checks hold\n", checks - failures, checks);
   return failures > 0;
 }
