@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from plancha.tuning.kv_compare import calibrate
 from tests.support import environment  # noqa: F401
+from tests.support.encoders import write_encoder, write_reranker
 from tests.support.loading import load_generator
 from tests.support.models import SMALL, download, random_tokens, write_model
 
@@ -43,9 +44,11 @@ def one_torch_thread():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_schedules(tmp_path_factory):
-    """Keeps the tests and the developer's own tuning apart."""
+    """Keeps the tests and the developer's own tuning and models apart."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PLANCHA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
+        patch.delenv("PLANCHA_MODELS_DIR", raising=False)
         yield
 
 
@@ -53,6 +56,16 @@ def own_schedules(tmp_path_factory):
 def tiny_model(tmp_path_factory):
     """A folder with a random-weight Llama. Tests that change it must copy it first."""
     return write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_embedder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def tiny_reranker(tmp_path_factory):
+    return write_reranker(tmp_path_factory.mktemp("reranker"))
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,9 @@ def test_the_manual_has_the_flags_as_they_are():
 def test_each_field_belongs_to_one_part_and_is_a_flag():
     names = [each.name for part in PARTS.values() for each in dataclasses.fields(part)]
     assert len(names) == len(set(names))
-    assert set(names) < FIELDS.keys() == {each.name for each in serve.params} - {"model"}
+    assert (
+        set(names) < FIELDS.keys() == {each.name for each in serve.params} - {"models", "entries"}
+    )
 
 
 def test_no_flags_give_the_defaults():

@@ -14,6 +14,7 @@ from plancha.errors import ModelError
 class FromBackend(Enum):
     ALL_HEADS = "all heads together"
     ATTENTION_SCORES = "kernels that choose tokens by their attention"
+    ENCODERS = "the cpu back end, in one process, for its attention"
     FITTED_CODING = "kernels for fitted centroids and bases"
     GPU = "the torch back end"
     HOST_MEMORY = "a GPU; on a CPU, raise kv_cache_memory_bytes instead"

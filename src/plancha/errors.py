@@ -1,5 +1,9 @@
 """Errors whose one-line message is meant for the user."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 
 class PlanchaError(Exception):
     """The base of Plancha's errors."""
@@ -28,6 +32,25 @@ class PromptTooLongError(RequestError):
         super().__init__(message, "prompt")
         self.length = length
         self.most = most
+
+
+@contextmanager
+def naming_index(is_list: bool) -> Iterator[Callable[[Iterable[Any]], Iterator[Any]]]:
+    """Yield a way to go through a list, so that an error says which item was in hand."""
+    index = None
+
+    def numbered(items: Iterable[Any]) -> Iterator[Any]:
+        nonlocal index
+        for index, item in enumerate(items):  # noqa: B007
+            yield item
+        index = None
+
+    try:
+        yield numbered
+    except RequestError as error:
+        if is_list and index is not None:
+            error.args = (f"{error} (at index {index})",)
+        raise
 
 
 def brief(value: object, limit: int = 80) -> str:

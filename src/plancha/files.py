@@ -1,9 +1,12 @@
 """Paths as users give them, and writing files so that a reader never sees half of one."""
 
 import contextlib
+import fcntl
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
+from typing import IO, Any
 
 from plancha.errors import PlanchaError
 
@@ -15,16 +18,25 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     target = path.resolve()  # so that a link stays a link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        if path.exists() and not path.is_file():  # a pipe or a device
-            path.write_bytes(content)
-        else:
-            draft.write_bytes(content)
+        is_special = path.exists() and not path.is_file()  # a pipe or a device
+        with (path if is_special else draft).open("wb") as file:
+            file.writelines([content] if isinstance(content, bytes) else content)
+        if not is_special:
             draft.replace(target)
     except OSError as error:
+        raise PlanchaError(f"cannot write {path}: {error.strerror}") from error
+    finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise PlanchaError(f"cannot write {path}: {error.strerror}") from error
+
+
+def lock(file: IO[Any], what: object) -> None:
+    """Until the file is closed, or its process ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise PlanchaError(f"another process is writing {what}") from error

@@ -25,3 +25,8 @@ def format_bytes(size: int) -> str:
         if size >> shift:
             return f"{size / (1 << shift):.1f} {unit}"
     return f"{size} bytes"
+
+
+def format_count(count: int) -> str:
+    """Of a model's parameters."""
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"

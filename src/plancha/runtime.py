@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
 from plancha import machine
@@ -19,9 +19,10 @@ from plancha.backends.config import DeviceConfig
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.sizing import DRAFT_KV_SHARE
+from plancha.capabilities import Feature, FromBackend
 from plancha.config import Config
 from plancha.engine.engine import Engine
-from plancha.engine.speculation.config import Drafting
+from plancha.engine.speculation.config import Drafting, SpeculationConfig
 from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.speculator import Drafter, Speculator
@@ -38,10 +39,11 @@ from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool
 from plancha.kv.tiers import Tiers
 from plancha.models.loading import LoadedModel, load_model
+from plancha.models.pooler import Pooler, read_pooler
 from plancha.progress import format_bytes
 from plancha.text.generator import Generator, sampling_defaults
 from plancha.text.tokenizer import Tokenizer
-from plancha.text.vocabulary import read_vocabulary
+from plancha.text.vocabulary import Vocabulary, read_vocabulary
 from plancha.weights.checkpoint import open_tokenizer
 from plancha.weights.config import ModelConfig
 
@@ -51,6 +53,8 @@ if TYPE_CHECKING:
     from plancha.kv.events import KvEvents
 
 logger = logging.getLogger(__name__)
+
+_ENCODER = Feature("an encoder", [FromBackend.ENCODERS])
 
 
 @dataclass
@@ -64,7 +68,9 @@ class _Holding:
 class Runtime:
     """Holds models, which share its compute threads and this machine's memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_budgeted: bool = False) -> None:
+        """If it is budgeted, the caller sizes every KV cache, and sees that together they fit."""
+        self._is_budgeted = is_budgeted
         self._holdings: dict[Generator, _Holding] = {}
         # A pool's threads end with the last model that uses it.
         self._thread_pools: WeakValueDictionary[int, Threads] = WeakValueDictionary()
@@ -98,9 +104,14 @@ class Runtime:
         self.close()
 
     def _assemble(self, source: str, config: Config, holding: _Holding) -> Generator:
-        cache, drafting = config.cache, config.speculation.drafting()
         # What can fail quickly comes before the long load.
         loaders = usable_loaders(config.device, config.features())
+        model, vocabulary, pooler, config = read_parts(
+            source, config, room_for_weights(loaders, config.device)
+        )
+        cache, drafting = config.cache, config.speculation.drafting()
+        if model.is_encoder:
+            loaders = usable_loaders(config.device, [*config.features(), _ENCODER])
         workload, events = workload_of(config), _open_events(cache)
         folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
         if events:
@@ -109,11 +120,9 @@ class Runtime:
         if cache.kv_peer_address:
             listener = holding.cleanup.enter_context(listen(Address.parse(cache.kv_peer_address)))
 
-        model = load_model(source, config.model, room_for_weights(loaders, config.device))
-        checkpoint, other = model.checkpoint, config.model.tokenizer
-        vocabulary = read_vocabulary(open_tokenizer(other) if other else checkpoint)
-        defaults = sampling_defaults(checkpoint.generation_config())
-        draft = _load_draft(drafting, vocabulary.tokenizer)
+        checkpoint = model.checkpoint
+        defaults = {} if model.only_pools else sampling_defaults(checkpoint.generation_config())
+        draft = _load_draft(drafting, vocabulary.tokenizer, config.model)
 
         guest = draft.network if draft else None
         loaded = self._load_backend(loaders, model, workload, holding, draft=guest)
@@ -131,6 +140,7 @@ class Runtime:
             vocab_size=model.network.vocab_size,
             max_model_len=loaded.context,
             end_tokens=checkpoint.end_tokens() | vocabulary.end_tokens(),
+            is_encoder=model.is_encoder,
         )
         engine.failure = loaded.failure
         if cache.enable_prefix_caching and not cache.shares_pages:
@@ -152,7 +162,12 @@ class Runtime:
         if "max_tokens" in defaults:
             defaults["max_tokens"] = min(defaults["max_tokens"], loaded.context)
         return Generator(
-            engine, vocabulary, defaults, checkpoint, only_pools=config.model.only_pools
+            engine,
+            vocabulary,
+            defaults,
+            checkpoint.config.values,
+            pooler=pooler,
+            only_pools=model.only_pools,
         )
 
     def _model_drafter(
@@ -192,6 +207,7 @@ class Runtime:
         target: Backend | None = None,
     ) -> LoadedBackend:
         reserved = sum(each.reserved_bytes for each in [holding, *self._holdings.copy().values()])
+        reserved = 0 if self._is_budgeted else reserved
         neighbours = Neighbours(self._thread_pools, reserved, draft, target)
         loaded = load_backend(loaders, model, workload, neighbours)
         holding.cleanup.callback(loaded.close)
@@ -201,6 +217,46 @@ class Runtime:
 
 # The one that every `LLM` uses.
 SHARED = Runtime()
+
+
+class Parts(NamedTuple):
+    """All of a model that is read before its weights are."""
+
+    model: LoadedModel
+    vocabulary: Vocabulary
+    pooler: Pooler | ModelError  # or why a model that generates can give no embeddings
+    config: Config  # as it applies to this model
+
+
+def read_parts(source: str, config: Config, memory: int | None) -> Parts:
+    model = load_model(source, config.model, memory)
+    checkpoint, other = model.checkpoint, config.model.tokenizer
+    vocabulary = read_vocabulary(
+        open_tokenizer(other, config.model.download_dir) if other else checkpoint
+    )
+    if not (model.only_pools or vocabulary.tokenizer.keeps_spacing):
+        raise ModelError(
+            f"{source} has a WordPiece tokenizer, which is not supported for generating"
+        )
+    try:
+        pooler = read_pooler(checkpoint, model.network, vocabulary.tokenizer.token_id)
+    except ModelError as error:
+        if model.only_pools:
+            raise
+        return Parts(model, vocabulary, ModelError(str(error)), config)
+    length, own = pooler.max_length, config.model
+    if model.only_pools and length and length < model.network.max_positions:
+        config = replace(config, model=replace(own, max_model_len=own.max_model_len or length))
+    if model.is_encoder:  # which has no cache to set up, and nothing to guess
+        memory_share = config.cache.gpu_memory_utilization
+        config = replace(
+            config,
+            cache=CacheConfig(enable_prefix_caching=False, gpu_memory_utilization=memory_share),
+            speculation=SpeculationConfig(speculation=False),
+        )
+        if config.scheduler.scheduling_policy == "slo":
+            config = replace(config, scheduler=replace(config.scheduler, scheduling_policy="fcfs"))
+    return Parts(model, vocabulary, pooler, config)
 
 
 def workload_of(config: Config) -> Workload:
@@ -226,13 +282,17 @@ def workload_of(config: Config) -> Workload:
     )
 
 
-def _load_draft(drafting: Drafting | None, tokenizer: Tokenizer) -> LoadedModel | None:
+def _load_draft(
+    drafting: Drafting | None, tokenizer: Tokenizer, target: ModelConfig
+) -> LoadedModel | None:
     if not (drafting and drafting.method == "draft_model"):
         return None
     settings = drafting.settings
     config = ModelConfig(
         revision=settings.text("revision", "") or None,
         quantization=settings.text("quantization", "") or None,
+        download_dir=target.download_dir,
+        runner="generate",
     )
     draft = load_model(settings.text("model"), config)
     own = read_vocabulary(draft.checkpoint).tokenizer

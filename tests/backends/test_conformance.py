@@ -7,7 +7,7 @@ import torch
 
 from plancha.graph.ops import Ops
 from tests.support.backends import native
-from tests.support.conformance import CASES, SERVING_CASES
+from tests.support.conformance import CASES, ENCODER_CASES, SERVING_CASES
 from tests.support.subjects import REFERENCE, Subject, torch_subject
 
 SUBJECTS = {
@@ -34,6 +34,12 @@ def test_what_only_a_serving_back_end_has(subject, case):
     SERVING_CASES[case](SUBJECTS[subject])
 
 
+@pytest.mark.parametrize("case", ENCODER_CASES)
+@pytest.mark.parametrize("subject", ["reference", "cpu"])
+def test_what_encoders_need(subject, case):
+    ENCODER_CASES[case](SUBJECTS[subject])
+
+
 def test_every_op_has_a_case():
-    named = {word for case in CASES for word in case.split()[0].split("_and_")}
+    named = {word for case in CASES | ENCODER_CASES for word in case.split()[0].split("_and_")}
     assert {name for name in vars(Ops) if not name.startswith("_")} <= named

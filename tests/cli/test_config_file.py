@@ -23,7 +23,7 @@ def test_a_value_stays_as_it_was_typed(configured, word):
     given = configured(
         f"model: {word}\napi-key: {word}\nrevision: {word}\nserved-model-name: [a, {word}]", ""
     )
-    assert given["model"] == given["revision"] == word
+    assert given["models"][0] == given["revision"] == word
     assert (given["api_key"], given["served_model_name"]) == ((word,), ("a", word))
 
 

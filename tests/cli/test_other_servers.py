@@ -77,13 +77,15 @@ def parsed(line):
     ],
 )
 def test_a_line_means_what_it_did(line, expected):
-    assert parsed(line).items() >= (expected | {"model": "m"}).items()
+    assert parsed(line).items() >= (expected | {"models": ("m",)}).items()
 
 
 def test_tgi_takes_its_flags_from_the_environment_too(monkeypatch):
     for name, value in {"MODEL_ID": "m", "PORT": "80", "MAX_TOTAL_TOKENS": "99"}.items():
         monkeypatch.setenv(name, value)
-    assert parsed("--port 81").items() >= {"model": "m", "port": 81, "max_model_len": 99}.items()
+    assert (
+        parsed("--port 81").items() >= {"models": ("m",), "port": 81, "max_model_len": 99}.items()
+    )
     assert parsed("other")["port"] == 8000
 
 
@@ -117,7 +119,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path, encoding):
         newline="\r\n",
     )
     expected = {
-        "model": "m",
+        "models": ("m",),
         "port": 1,
         "max_num_seqs": 7,
         "served_model_name": ("a", "b"),
@@ -125,7 +127,7 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path, encoding):
         "override_generation_config": {"top_k": 3},
     }
     assert parsed(f"--config {path}").items() >= expected.items()
-    changed = {"model": "n", "port": 2, "served_model_name": ("c",)}
+    changed = {"models": ("n",), "port": 2, "served_model_name": ("c",)}
     assert (
         parsed(f"n --served-model-name c --config {path} --port 2").items()
         >= (expected | changed).items()
@@ -173,6 +175,6 @@ def test_the_manual_lists_every_flag():
         other_servers.IDLE_SWITCHES,
         other_servers.IDLE_SETTINGS,
     ]
-    own = {parameter.name.replace("_", "-") for parameter in serve.params}
+    own = {parameter.name.replace("_", "-") for parameter in serve.params} - {"models", "entries"}
     listed = {name.removeprefix("no-") for name in re.findall(r"`--?([a-z-]+)", manual)}
     assert own.union(*tables) <= listed

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plancha.engine.policies import ByLag, ByPriority, FirstComeFirstServed
+from plancha.engine.policies import ByLag, ByPriority
 from plancha.kv.manager import pages_needed
 from tests.support.simulation import PAGE, Simulation, job, prompts
 
@@ -84,7 +84,7 @@ def steps_to_read(simulation, prompt, arrivals=lambda step: (), budget=256):
     raise AssertionError("it has starved")
 
 
-@pytest.mark.parametrize("policy", [FirstComeFirstServed, ByPriority, lambda: ByLag(5, 1)])
+@pytest.mark.parametrize("policy", [ByPriority, lambda: ByLag(5, 1)])
 def test_a_short_prompt_passes_long_ones_and_costs_them_only_its_tokens(policy):
     simulation = Simulation(pages=30_000, policy=policy())
     first, *others = (job([token] * 30_000) for token in range(3))
@@ -109,7 +109,7 @@ def test_short_prompts_cannot_keep_a_large_one_out_of_the_pool():
     assert steps_to_read(Simulation(pages=16), large, arrivals, budget=8) < 30
 
 
-@pytest.mark.parametrize("policy", [FirstComeFirstServed, ByPriority, lambda: ByLag(5, 1e9)])
+@pytest.mark.parametrize("policy", [ByPriority, lambda: ByLag(5, 1e9)])
 @pytest.mark.parametrize("limit", [{"max_sequences": 4}, {"pages": 1030}])
 def test_a_step_s_work_does_not_grow_with_the_queue_or_the_context(policy, limit):
     def calls(waiting, length):

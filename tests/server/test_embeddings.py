@@ -74,11 +74,6 @@ def test_a_checkpoint_without_a_head_embeds_and_does_not_generate(tiny_model, tm
         llm.generate("a")
 
 
-def test_other_pooling_is_refused(tiny_model, tmp_path):
-    with pytest.raises(ModelError, match="pooling_mode_cls_token"):
-        LLM(with_pooling(tiny_model, tmp_path, pooling_mode_cls_token=True)).embed("a")
-
-
 def test_messages_and_bad_input(url):
     def post(**body):
         return httpx.post(f"{url}/v1/embeddings", json=body)

@@ -216,7 +216,7 @@ def test_adapters_come_and_go_while_serving(tiny_model, tmp_path, quantization):
             ("a", "tiny"),
             ("b", "tiny"),
         ]
-        assert 'vllm:lora_requests_info{max_lora="1"' in httpx.get(f"{url}/metrics").text
+        assert 'vllm:lora_requests_info{engine="0",max_lora="1"' in httpx.get(f"{url}/metrics").text
 
         for path in ("~nobody-at-all/x", "~\0", "/" + "x" * 5000):
             assert post("load", lora_name="c", lora_path=path).is_client_error

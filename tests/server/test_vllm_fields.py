@@ -5,10 +5,10 @@ import json
 import httpx
 import pytest
 
+from plancha.server.posts import LoadBody, UnloadBody
 from plancha.server.protocols.embeddings import EmbeddingBody
 from plancha.server.protocols.schemas import ChatBody, CompletionBody
 from plancha.server.protocols.tokens import DetokenizeBody, TokenizeBody
-from plancha.server.routes import LoadBody, UnloadBody
 from tests.support.scripted import scripted_generator
 from tests.support.servers import serving
 

@@ -25,11 +25,14 @@ from plancha.backends.kv_layout import KV_FORMATS, KvLayout
 from plancha.backends.reference_sampler import sample_token
 from plancha.engine.penalties import TokenCounts
 from plancha.graph.layers import (
+    GELU,
     GELU_TANH,
+    RELU,
     RELU_SQUARED,
     SILU,
     Activation,
     AttentionState,
+    Bidirectional,
     Convolution,
     Experts,
     Index,
@@ -57,6 +60,7 @@ ACTIVATIONS = {
 
 CASES = {}
 SERVING_CASES = {}  # for what the reference lacks
+ENCODER_CASES = {}  # for what the torch back end lacks
 
 
 def case(variants=None, into=CASES):
@@ -696,3 +700,53 @@ def attend_across_freed_pages(subject, name):
         assert np.isnan(logits(256, 288, [page] * 9)).all()
     pages[1:5] = [-1] * 4
     assert logits(220, 250, pages).tobytes() == expected.tobytes()
+
+
+@case(
+    {
+        "gelu": {"ours": GELU, "theirs": functional.gelu},
+        "relu": {"ours": RELU, "theirs": torch.relu},
+    },
+    ENCODER_CASES,
+)
+def activated_exactly(subject, ours, theirs):
+    x, same = (
+        torch.linspace(-12, 12, ROWS * 64).reshape(ROWS, 64).double(),
+        Linear(held(torch.eye(64))),
+    )
+    check(subject, lambda ops, x: ops.activated(x, same, ours), [x], theirs(x), error=1e-7)
+
+
+@case(
+    {
+        "plain": {"dim": 64, "window": None, "is_biased": False},
+        "near": {"dim": 26, "window": 9, "is_biased": False},
+        "biased": {"dim": 40, "window": 70, "is_biased": True},
+    },
+    ENCODER_CASES,
+)
+def attend_and_embed_segments(subject, dim, window, is_biased):
+    """Both ways, within each of several inputs."""
+    inputs, types, biases = (
+        heads_of(300, 4, 2, dim),
+        numbers(2, 4 * dim),
+        numbers(4, 599) * is_biased,
+    )
+    rule = Bidirectional(2, dim, dim**-0.5, window, biases=floats(biases) if is_biased else None)
+    model = Recipe(
+        lambda ops, *x: ops.add(ops.attend(*x, rule), ops.embed_segments(held(types))), inputs
+    )
+    model.vocab_size, lengths = 1, (33, 1, 300, 7)
+    chunks = [Chunk([0] * length, 0, [[]], second_text=5) for length in lengths]
+    wanted = [
+        LogitsRequest(sum(lengths[:at]), hidden=True, rows=rows) for at, rows in enumerate(lengths)
+    ]
+    backend = subject.open(model, pages=1, max_tokens=341)
+    for length, sample in zip(lengths, backend.run(Batch(chunks, wanted)), strict=True):
+        positions = torch.arange(length)
+        offsets = positions - positions[:, None]
+        mask = biases[:, offsets + 299].masked_fill(offsets.abs() >= (window or 300), -torch.inf)
+        heads = (x[:length].transpose(0, 1) for x in inputs)
+        mixed = functional.scaled_dot_product_attention(*heads, mask, enable_gqa=True)
+        expected = mixed.transpose(0, 1).flatten(1) + types[(positions >= 5).long()]
+        assert_close(sample.hidden, expected, subject.error)

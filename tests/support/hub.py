@@ -7,6 +7,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
+from huggingface_hub import constants
+
 FIRST, SECOND = "a" * 40, "b" * 40
 TOKEN = "hf_made_up"
 HANG = "hang"
@@ -23,6 +26,22 @@ class Hub(ThreadingHTTPServer):
         self.is_mirror = False  # which does not say why it answers 404
         self.requests, self.fetched = [], set()
         self.closing = threading.Event()
+
+    def attach(self, monkeypatch, cache):
+        """Point the client in this process at it, with a cache of its own."""
+        self.cache = cache
+        settings = {
+            "ENDPOINT": self.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(self.cache),
+            "HF_HUB_ETAG_TIMEOUT": 10,
+            "HF_HUB_OFFLINE": False,
+            "HF_TOKEN_PATH": str(cache.with_name("token")),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()

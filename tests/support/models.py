@@ -33,8 +33,8 @@ TINY = {
 
 
 def download(name):
-    patterns = ["*.json", "*.safetensors", "*.txt"]
-    return snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+    patterns = ["*.json", "*.model", "*.safetensors", "*.txt"]
+    return snapshot_download(name, allow_patterns=patterns, ignore_patterns="[!1-9]*/*")
 
 
 def byte_tokenizer():

@@ -9,16 +9,21 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from plancha.cli.listening import bind
+from plancha.cli.offering import open_models
+from plancha.cli.serve import serve
+from plancha.runtime import Runtime
 from plancha.server.app import create_app
 from plancha.server.config import ServerConfig
 from plancha.server.connection import BoundedConnection
-from plancha.server.service import Service
+from plancha.server.models import Models
+from plancha.server.offers import Offer
 
 PLANCHA = [sys.executable, "-m", "plancha"]
 
@@ -52,9 +57,29 @@ def wait_until(condition, seconds=120):
 @contextmanager
 def serving(generator, **options):
     """Yield the URL of a server whose model is called `tiny`."""
-    app = create_app(Service(generator, ServerConfig(source="tiny", **options)))
+    settings = ServerConfig(**{"source": "tiny"} | options)
+    models = Models(settings, Runtime())
+    models.adopt(generator, Offer(settings))
+    with hosting(models, settings.port if "port" in options else 0) as url:
+        yield url
+
+
+@contextmanager
+def offering(*arguments):
+    """Yield the URL and the models of `plancha serve`, in this process."""
+    # --download-dir sets a variable.
+    with patch.dict(os.environ), serve.make_context("serve", list(map(str, arguments))) as context:
+        options = dict(context.params)
+        models = open_models(options.pop("models"), options.pop("entries"), options)
+        with hosting(models) as url:
+            yield url, models
+
+
+@contextmanager
+def hosting(models, port=0):
+    app = create_app(models)
     server = uvicorn.Server(uvicorn.Config(app, http=BoundedConnection, log_level="error"))
-    with bind("127.0.0.1", 0) as listener:
+    with bind("127.0.0.1", port) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

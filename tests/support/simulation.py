@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from plancha.engine.policies import FirstComeFirstServed
+from plancha.engine.policies import ByPriority
 from plancha.engine.scheduler import Scheduler
 from plancha.kv.host import HostStore
 from plancha.kv.manager import KvCacheManager
@@ -41,7 +41,7 @@ class Simulation:
         self.pool = PagePool(pages, PAGE, prefix_caching=caching)
         tiers = Tiers(None, host=HostStore(host_pages, self)) if host_pages else None
         self.cache = KvCacheManager(self.pool, windows, tiers=tiers)
-        self.policy = policy or FirstComeFirstServed()
+        self.policy = policy or ByPriority()
         self.scheduler = Scheduler(self.cache, max_sequences, self.policy.rank)
         self.memory, self.host = [[None] * PAGE for _ in range(pages)], {}
         self.computed = 0

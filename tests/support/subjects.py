@@ -24,7 +24,7 @@ class Subject:
     serves: bool = True  # so it is batch invariant, and has KV formats and adapters
 
 
-REFERENCE = Subject(lambda model, pages, layout=None: reference(model, pages), serves=False)
+REFERENCE = Subject(lambda model, pages, **_: reference(model, pages), serves=False)
 
 
 def on_torch(model, device, pages=80, layout=None):

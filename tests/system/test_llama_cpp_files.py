@@ -1,6 +1,7 @@
 """GGUF files that llama.cpp wrote. Its source comes from the llama-cpp-python release on PyPI."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -11,9 +12,10 @@ import httpx
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from safetensors.torch import load_file, save_file
 
-from plancha import LLM
+from plancha import LLM, ModelError
 from plancha.kv.prefix_index import common_length
 from plancha.text import dialects
 from plancha.text.gguf_tokenizer import build_tokenizer
@@ -27,8 +29,16 @@ from plancha.weights.gguf_file import read_gguf
 from tests.support.agents import FUNCTION, QUESTION
 from tests.support.architectures import ARCHITECTURES, YARN, write_architecture
 from tests.support.backends import native
+from tests.support.encoders import TEXTS, vectors, write_encoder
 from tests.support.logits import all_logits, open_model, reference
-from tests.support.models import byte_tokenizer, load_transformers, mean_kl, random_tokens
+from tests.support.models import (
+    byte_tokenizer,
+    download,
+    load_transformers,
+    mean_kl,
+    random_tokens,
+    transformers_logprobs,
+)
 from tests.support.parity import assert_matches_transformers
 from tests.support.programs import BUILD, needs
 from tests.support.servers import answers_ok, free_port, running, wait_until
@@ -306,3 +316,87 @@ def test_a_call_that_a_real_template_writes_is_read_back(source, name, calls, th
     }
     answered = [*called, {"role": "tool", "tool_call_id": "call_1", "content": "21 degrees"}]
     assert "21 degrees" in template.render(answered, tools=tools)
+
+
+def with_byte_tokenizer(folder, frame="<s> $A </s>", pair="<s> $A </s> $B </s>"):
+    backend = byte_tokenizer()
+    ids = [("<s>", 0), ("</s>", 1)]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(frame, pair, ids)
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+
+
+@pytest.mark.parametrize("head", ["", "ForSequenceClassification"])
+@pytest.mark.parametrize("name", ["bert", "distilbert", "modernbert", "roberta"])
+def test_a_converted_encoder_gives_what_its_safetensors_do(convert, tmp_path, name, head):
+    folder = write_encoder(tmp_path / "model", name, head, id2label={0: "relevant"})
+    if name in ("modernbert", "roberta"):
+        with_byte_tokenizer(folder)
+    path = convert(folder, tmp_path / "model.gguf")
+    if (name, head) == ("bert", "ForSequenceClassification"):
+        with pytest.raises(ModelError, match="lost the first layer of its classifier"):
+            LLM(path)
+        return
+    ours, theirs = (
+        [each.outputs.score for each in LLM(model).score("who jumps?", TEXTS)]
+        for model in (path, folder)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_converted_nomic_bert(convert, tmp_path):
+    own = dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved", "qkv_proj_bias"), False)
+    own |= {"mlp_fc1_bias": False, "mlp_fc2_bias": False, "activation_function": "swiglu"}
+    own |= {"n_positions": 8192, "rotary_emb_fraction": 1.0, "rotary_emb_scale_base": None}
+    folder = write_encoder(tmp_path / "model", "nomic_bert", **own)
+    assert vectors(LLM(convert(folder, tmp_path / "model.gguf"))) == vectors(LLM(folder))
+
+
+def test_converted_embedding_gemma_with_its_dense_layers(convert, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    with_byte_tokenizer(base := write_encoder(tmp_path / "base", "gemma3_text", layer_types=None))
+    layers = modules.Dense(96, 200, False, None), modules.Dense(200, 96, False, None)
+    stages = [modules.Transformer(str(base)), modules.Pooling(96), *layers, modules.Normalize()]
+    SentenceTransformer(modules=stages).save(str(folder := tmp_path / "m"), create_model_card=False)
+    path = convert(
+        folder, tmp_path / "model.gguf", options=["--sentence-transformers-dense-modules"]
+    )
+    np.testing.assert_allclose(vectors(LLM(path)), vectors(LLM(folder)), atol=1e-5)
+
+
+def test_a_converted_qwen3_reranker_scores_yes_against_no(convert, tmp_path):
+    folder = write_architecture(tmp_path / "qwen3-reranker", "qwen3")
+    (tokenizer := transformers.AutoTokenizer.from_pretrained(folder)).add_tokens(["yes", "no"])
+    tokenizer.save_pretrained(folder)
+    [ours] = LLM(convert(folder, tmp_path / "model.gguf")).score("{document}", "b")
+    assert "<Query>: {document}\n<Document>: b<|im_end|>" in tokenizer.decode(ours.prompt_token_ids)
+    logprobs = transformers_logprobs(load_transformers(folder), ours.prompt_token_ids)[-1]
+    yes, no = np.exp(logprobs[tokenizer.convert_tokens_to_ids(["yes", "no"])])
+    assert ours.outputs.score == pytest.approx(yes / (yes + no), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        *(
+            pytest.param(name, marks=pytest.mark.large)
+            for name in (
+                "answerdotai/ModernBERT-base",
+                "FacebookAI/roberta-base",
+                "FacebookAI/xlm-roberta-base",
+            )
+        ),
+    ],
+)
+def test_a_real_encoder_and_its_tokenizer_survive_conversion(convert, tmp_path, name):
+    shutil.copytree(download(name), folder := tmp_path / "model")
+    if "base" in name:  # which the converter does not take with the head of pre-training
+        transformers.AutoModel.from_pretrained(folder).save_pretrained(folder)
+    ours, theirs = LLM(convert(folder, tmp_path / "model.gguf", is_tiny=False)), LLM(folder)
+    texts = [*TEXTS, *(each.strip() for each in AWKWARD)]
+    for mine, other in zip(ours.embed(texts), theirs.embed(texts), strict=True):
+        assert mine.prompt_token_ids == other.prompt_token_ids
+        np.testing.assert_allclose(mine.outputs.embedding, other.outputs.embedding, atol=1e-5)

@@ -152,7 +152,7 @@ def test_files_beside_the_weights_that_change_the_answer(tiny_model, tmp_path):
     folder = edited_copy(tiny_model, tmp_path)
     (folder / "2_Dense").mkdir()
     (folder / "2_Dense/config.json").write_text("{}")
-    with pytest.raises(ModelError, match="dense layer"):
+    with pytest.raises(ModelError, match="no 2_Dense/model"):
         LLM(folder).embed("hi")
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.jinja").symlink_to("lost")

@@ -145,8 +145,8 @@ def test_the_pooling_type_chooses_the_mean(with_keys, tiny_model, tmp_path):
     mean, last = LLM(folder).embed("hello"), LLM(tiny_model).embed("hello")
     assert LLM(with_keys({"llama.pooling_type": 1})).embed("hello") == mean != last
     assert LLM(with_keys({"llama.pooling_type": 3})).embed("hello") == last
-    with pytest.raises(ModelError, match="pooling_type to cls"):
-        LLM(with_keys({"llama.pooling_type": 2})).embed("hello")
+    with pytest.raises(ModelError, match="pooling_type to 9"):
+        LLM(with_keys({"llama.pooling_type": 9})).embed("hello")
 
 
 def test_the_name_of_a_template_is_not_taken_for_one(with_keys, caplog):

@@ -71,21 +71,8 @@ def repositories(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def hub(repositories, tmp_path, monkeypatch):
-    """The client in this process is pointed at it, with a cache of its own."""
     with Hub(dict(repositories)) as server:
-        server.cache = tmp_path / "cache"
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(server.cache),
-            "HF_HUB_ETAG_TIMEOUT": 10,
-            "HF_HUB_OFFLINE": False,
-            "HF_TOKEN_PATH": str(tmp_path / "token"),
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
+        server.attach(monkeypatch, tmp_path / "cache")
         # The client's retries need not take their time.
         monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: 0}))
         server.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -56,6 +57,7 @@ class Chunk:
     adapter: object = None  # from `prepare_adapter`
     retention: Retention | None = None
     state: State | None = None  # if the model has recurrent layers
+    second_text: int = 0  # where it begins, if an encoder's input is a pair
 
 
 def tables_of(pages: Sequence[int], groups: int) -> list[list[int]]:
@@ -117,6 +119,7 @@ class LogitsRequest:
     # The history that penalties apply to: packed tokens, and packed pairs of a token and a count.
     prompt: bytes = b""
     output: bytes = b""
+    rows: int = 1  # an encoder reports the states of this many, from `row` on
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +138,12 @@ class Sample(NamedTuple):
     top: list[tuple[int, float]]
     named: Sequence[tuple[int, float, int]] = ()  # token, logprob and rank
     hidden: Floats | None = None
+
+
+def hidden_samples(batch: Batch, states: Floats) -> list[Sample]:
+    """An encoder's results, from the states of all the rows that were wanted."""
+    spans = pairwise(accumulate((wanted.rows for wanted in batch.logits_requests), initial=0))
+    return [Sample(0, 0.0, 0, [], hidden=states[start:end].copy()) for start, end in spans]
 
 
 class LowRank(NamedTuple):

@@ -8,6 +8,7 @@ from plancha.capabilities import Feature, FromBackend, FromSetting
 from plancha.flags import PartConfig, flag, whole
 
 STEP_TOKENS = 256  # unless the device or the user says otherwise
+ENCODER_STEP_TOKENS = 512
 
 _GPU_PAGE = "gpu.md"
 _SPLIT_PAGE = "fleets.md#one-model-over-several-machines"

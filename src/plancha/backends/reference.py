@@ -4,6 +4,7 @@ It decodes weights to float32 and never quantises activations or keys. BLAS choo
 summation, so it is not batch invariant, and it is for tests, not for serving.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import Batch, Chunk, Sample
+from plancha.backends.batch import Batch, Chunk, Sample, hidden_samples
 from plancha.backends.reference_sampler import sample_token
 from plancha.graph import nodes
 from plancha.graph.layer_groups import layer_groups
@@ -53,6 +54,8 @@ class ReferenceBackend:
             known |= dict.fromkeys(node.outputs, out)
             for value in dead:
                 del known[value]
+        if self._graph.is_encoder:
+            return hidden_samples(batch, known[self._graph.hidden])
         self.logits, positions = known[self._graph.logits], self._positions()
         return [
             sample_token(logits, wanted, positions[wanted.row] + 1)
@@ -62,6 +65,13 @@ class ReferenceBackend:
     def embed(self, node: nodes.Embed) -> Floats:
         rows = self._values(node.table)[self._positions() if node.by_position else self._tokens()]
         return rows * np.float32(node.scale)
+
+    def embed_segments(self, node: nodes.EmbedSegments) -> Floats:
+        chunks, table = self._batch.chunks, self._values(node.table)
+        are_second = [
+            0 < each.second_text <= at for each in chunks for at in range(len(each.tokens))
+        ]
+        return table[np.minimum(are_second, len(table) - 1)]
 
     def token_numbers(self, node: nodes.TokenNumbers) -> Floats:
         return np.array(self._tokens(), np.float32)[:, None].repeat(node.out.width, 1) + 1
@@ -179,6 +189,22 @@ class ReferenceBackend:
             out[rows] = mixed.transpose(2, 0, 1, 3).reshape(len(new), -1)
         return out
 
+    def attend_bidirectionally(self, node: nodes.AttendBidirectionally, *inputs: Floats) -> Floats:
+        rule, out = node.attention, np.empty_like(inputs[0])
+        heads = out.shape[1] // rule.head_dim
+        for chunk, rows in self._chunk_rows():
+            positions = np.arange(len(chunk.tokens))
+            split = (x[rows].reshape(len(positions), -1, rule.head_dim) for x in inputs)
+            queries, keys, values = (x.repeat(heads // x.shape[1], 1).swapaxes(0, 1) for x in split)
+            scores, offsets = queries @ keys.mT * rule.scale, positions - positions[:, None]
+            if rule.biases is not None:
+                scores += rule.biases[:, offsets + rule.biases.shape[1] // 2]
+            scores[:, np.abs(offsets) >= (rule.window or np.inf)] = -np.inf
+            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            mixed = weights @ values / weights.sum(axis=-1, keepdims=True)
+            out[rows] = mixed.swapaxes(0, 1).reshape(len(positions), -1)
+        return out
+
     def convolve(self, node: nodes.Convolve, x: Floats) -> Floats:
         layer, out = node.convolution, np.empty_like(x)
         channels, taps = layer.weights.shape
@@ -226,7 +252,7 @@ class ReferenceBackend:
             yield from ((self._recurrent[key], row) for row in range(rows.start, rows.stop))
 
     def select(self, node: nodes.Select, x: Floats) -> Floats:
-        return x[[wanted.row for wanted in self._batch.logits_requests]]
+        return x[[each.row + at for each in self._batch.logits_requests for at in range(each.rows)]]
 
     def _linear(self, x: Floats, layer: Linear) -> Floats:
         y = x @ self._values(layer.weight).T
@@ -246,6 +272,8 @@ class ReferenceBackend:
 
 
 def _activated(x: Floats, activation: Activation) -> Floats:
+    if activation.is_erf:
+        return np.asarray(x * np.vectorize(math.erfc, [np.float32])(-x * 0.5**0.5) / 2)
     x = x.clip(max=activation.limit)
     y: Floats = x * _sigmoid(x * (activation.slope + activation.cubic * x * x))
     return y * x if activation.squares else y
@@ -299,6 +327,7 @@ def _gated(gate: Floats, up: Floats, activation: Activation) -> Floats:
 # Each takes the back end, the node, and the node's inputs.
 KERNELS: dict[type[Node], Callable[..., Floats]] = {
     nodes.Embed: ReferenceBackend.embed,
+    nodes.EmbedSegments: ReferenceBackend.embed_segments,
     nodes.TokenNumbers: ReferenceBackend.token_numbers,
     nodes.EmbedNgrams: ReferenceBackend.embed_ngrams,
     nodes.Add: lambda _, node, x, y: x + y,
@@ -317,6 +346,7 @@ KERNELS: dict[type[Node], Callable[..., Floats]] = {
     nodes.ChooseKeys: ReferenceBackend.choose_keys,
     nodes.Attend: ReferenceBackend.attend,
     nodes.AttendAgain: ReferenceBackend.attend,
+    nodes.AttendBidirectionally: ReferenceBackend.attend_bidirectionally,
     nodes.Convolve: ReferenceBackend.convolve,
     nodes.Recur: ReferenceBackend.recur,
     nodes.Select: ReferenceBackend.select,

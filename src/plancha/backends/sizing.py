@@ -36,13 +36,18 @@ class Room(NamedTuple):
     promised: int = 0  # to other models
 
 
+def context_of(max_positions: int, workload: Workload) -> int:
+    context = workload.max_model_len or max_positions
+    if context > max_positions:
+        raise ModelError(f"max_model_len is {context}, but the model allows {max_positions}")
+    return context
+
+
 def size_pool(
     max_positions: int, windows: Sequence[int | None], needs: Needs, room: Room, workload: Workload
 ) -> tuple[int, int]:
     """The number of KV pages and the context length."""
-    context = workload.max_model_len or max_positions
-    if context > max_positions:
-        raise ModelError(f"max_model_len is {context}, but the model allows {max_positions}")
+    context = context_of(max_positions, workload)
     available = max(0, int(room.available * (workload.gpu_memory_utilization or 1)) - room.promised)
     working = OVERHEAD_BYTES + needs.working_bytes
     spare = available - needs.weight_bytes - working
@@ -57,6 +62,8 @@ def size_pool(
             f"({format_bytes(working)}) do not fit the {format_bytes(available)} "
             f"of memory that is available{others}{advice}"
         )
+    if not needs.page_bytes:  # an encoder's
+        return 1, context
 
     def pages_for(tokens: int) -> int:
         paged = workload.pages_needed(windows, tokens, workload.step_tokens, PAGE_TOKENS)
@@ -86,13 +93,14 @@ def size_pool(
 
 def log_memory(needs: Needs, formats: Iterable[str], backend: Backend, context: int) -> None:
     """The cache's tokens are those that it holds in every layer, passed windows included."""
+    size = format_bytes(backend.pages * needs.page_bytes)
+    tokens = backend.pages // len(backend.windows) * PAGE_TOKENS
     logger.info(
-        "Memory: %s of weights (%s), and up to %s of KV cache (%d tokens); context: %d tokens",
+        "Memory: %s of weights (%s)%s; context: %d tokens",
         format_bytes(needs.weight_bytes),
         ", ".join(sorted(set(formats))),
-        format_bytes(backend.pages * needs.page_bytes),
-        backend.pages // len(backend.windows) * PAGE_TOKENS,
+        f", and up to {size} of KV cache ({tokens} tokens)" * bool(needs.page_bytes),
         context,
     )
-    if size := needs.state_pages * needs.page_bytes:
-        logger.info("Recurrent state: %s of that cache for each sequence", format_bytes(size))
+    if state := needs.state_pages * needs.page_bytes:
+        logger.info("Recurrent state: %s of that cache for each sequence", format_bytes(state))

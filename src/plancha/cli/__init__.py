@@ -12,17 +12,24 @@ from plancha.cli.first_process import leave_pid_1
 from plancha.errors import PlanchaError
 from plancha.machine import share_one_heap
 
-_COMMANDS = ["bench", "chat", "claims", "critic", "drift", "kv", "plan", "serve", "tune"]
+# Each with its module, whose function has the same name.
+_COMMANDS = {
+    **{name: name for name in ("bench", "chat", "claims", "critic", "drift", "kv", "plan", "ps")},
+    **{name: name for name in ("pull", "rm", "serve", "show", "tune")},
+    "list": "list_models",
+    "run-batch": "run_batch",
+}
 
 
 class _LazyGroup(click.Group):
     """Each command is imported when it is named, so that `main` starts at once."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS
+        return sorted(_COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return getattr(import_module(f"{__name__}.{name}"), name) if name in _COMMANDS else None
+        module = _COMMANDS.get(name)
+        return getattr(import_module(f"{__name__}.{module}"), module) if module else None
 
 
 @click.group(

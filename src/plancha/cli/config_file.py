@@ -15,6 +15,9 @@ import yaml
 from plancha.errors import PlanchaError, brief, first_line
 from plancha.files import user_path
 
+# Each flag's words, of which a blank has none, or whether a switch is on.
+Flags = dict[str, list[str] | bool]
+
 _WORD_TAG = "!word"
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _TRUTHS = yaml.SafeLoader.bool_values
@@ -45,26 +48,34 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(_WORD_TAG, lambda _, node: _Word(node.value))
 
 
-def read_config(path: Path, takes_value: Callable[[str], bool]) -> dict[str, list[str] | bool]:
-    """Each flag's words, of which a blank has none, or whether a switch is on."""
+def read_config(path: Path, takes_value: Callable[[str], bool]) -> tuple[Flags, list[Flags]]:
+    """The flags that all models have, and those of each that is listed under `models`."""
     try:
         settings = yaml.load(user_path(path).read_bytes(), _Loader) or {}
         if not isinstance(settings, dict):
             raise PlanchaError(f"{path} must map flags to values, not hold {brief(settings)}")
-        flags: dict[str, list[str] | bool] = {}
-        for key, value in settings.items():
-            if (name := str(key).lstrip("-").replace("_", "-").lower()) in flags:
-                raise PlanchaError(f"cannot read {path}: {brief(name)} is given twice")
-            if value is not None and "." in name:
-                flags[name] = [_json(value)]
-            elif not takes_value(name) and str(value).lower() in _TRUTHS:
-                flags[name] = _TRUTHS[str(value).lower()]
-            else:
-                flags[name] = [] if value in (None, {}) else list(_words(value))
+        key = next((each for each in settings if str(each).lower() == "models"), None)
+        if not isinstance(listed := settings.pop(key, None) or [], list):
+            raise ValueError("models must be a list, each item a name or a model's flags")
+        entries = [each if isinstance(each, dict) else {"model": each} for each in listed]
+        return _flags(settings, takes_value), [_flags(each, takes_value) for each in entries]
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise PlanchaError(
             f"cannot read {path}: {' '.join(str(error).split()) or first_line(error)}"
         ) from error
+
+
+def _flags(settings: dict[Any, object], takes_value: Callable[[str], bool]) -> Flags:
+    flags: Flags = {}
+    for key, value in settings.items():
+        if (name := str(key).lstrip("-").replace("_", "-").lower()) in flags:
+            raise ValueError(f"{brief(name)} is given twice")
+        if value is not None and "." in name:
+            flags[name] = [_json(value)]
+        elif not takes_value(name) and str(value).lower() in _TRUTHS:
+            flags[name] = _TRUTHS[str(value).lower()]
+        else:
+            flags[name] = [] if value in (None, {}) else list(_words(value))
     return flags
 
 

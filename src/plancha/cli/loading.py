@@ -1,17 +1,15 @@
 """Loading the model that a command's flags describe."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from plancha.cli.offering import local_model, use_download_dir
 from plancha.config import Config
-from plancha.errors import ModelError
-from plancha.files import user_path
+from plancha.server.config import ServerConfig
 
 if TYPE_CHECKING:
     from plancha.text.generator import Generator
@@ -25,25 +23,17 @@ def load_generator(model: str, **options: Any) -> "Generator":
 @contextmanager
 def open_generator(
     model: str,
-    download_dir: str | None,
     chat_template: str | None = None,
     chat_template_date: datetime | None = None,
     **options: Any,
 ) -> "Iterator[Generator]":
-    if download_dir:
-        os.environ["HF_HUB_CACHE"] = download_dir  # read when the Hub's client is first imported
+    use_download_dir(options.get("download_dir"))
 
     from plancha.runtime import Runtime
-    from plancha.weights.settings import read_text
+    from plancha.server.offers import Offer
 
-    if chat_template and "{" not in chat_template:
-        try:
-            chat_template = read_text(user_path(chat_template))
-        except OSError as error:
-            raise ModelError(f"cannot read the chat template: {error}") from error
+    local = local_model(model, options.pop("models_dir", None))
+    config = Config.of(**{"backend": "cpu"} | options)
+    offer = Offer(ServerConfig(source=model), config, local, chat_template, chat_template_date)
     with Runtime() as runtime:
-        generator = runtime.load(model, Config.of(**{"backend": "cpu"} | options))
-        if chat_template:
-            generator.use_template(chat_template)
-        generator.template = replace(generator.template, date=chat_template_date)
-        yield generator
+        yield offer.load(runtime)

@@ -16,11 +16,8 @@ Command = Callable[..., None]
 
 @dataclass(frozen=True)
 class CommandConfig(PartConfig):
-    """What only the commands take. It applies to the process or to the chat template."""
+    """What only the commands take. It applies to the chat template."""
 
-    download_dir: str | None = flag(
-        None, "Where models are kept, in place of `HF_HUB_CACHE`.", default_text="the Hub's cache"
-    )
     chat_template: str | None = flag(
         None, "A Jinja template, or the path of one.", default_text="the model's"
     )
@@ -53,6 +50,16 @@ _RUNNING = _LOADING | {
 }
 # Commands without these measure the CPU.
 _GPU = {"backend", "device", "dtype", "enforce_eager", "kv_host_bytes"}
+# What only a server that listens has.
+_LISTENING = {
+    *("host", "port", "grpc", "grpc_port", "root_path", "api_key", "ssl_certfile", "ssl_keyfile"),
+    *("allowed_origins", "allowed_hosts", "shutdown_timeout", "allow_downloads", "batch_dir"),
+    *("enable_request_id_headers", "enable_dev_routes", "enable_log_requests", "uvicorn_log_level"),
+    *("allow_runtime_lora_updating", "enable_responses_store", "enable_tokenizer_info_endpoint"),
+    "keep_alive",
+}
+# Those that are the process's, and so cannot differ from model to model.
+PROCESS_FIELDS = _LISTENING | {"threads", "download_dir", "memory_budget", "models_dir"}
 
 
 class _WholeVariableOption(click.Option):
@@ -99,5 +106,11 @@ def _flags(names: Collection[str]) -> Callable[[Command], Command]:
 
 loading_flags = _flags(_LOADING)
 running_flags = _flags(_RUNNING)
-chat_flags = _flags(_RUNNING | _GPU)
+chat_flags = _flags(_RUNNING | _GPU | {"models_dir"})
+batch_flags = _flags(FIELDS.keys() - _LISTENING)
+store_flags = _flags({"download_dir", "models_dir"})
+pull_flags = _flags({"download_dir", "revision", "quantization"})
+show_flags = _flags(
+    {"download_dir", "models_dir", "quantization", "max_model_len", "kv_cache_dtype"}
+)
 serve_flags = _flags(FIELDS)

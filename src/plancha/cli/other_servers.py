@@ -158,12 +158,14 @@ class CompatibleCommand(click.Command):
 
 def translate(arguments: Sequence[str], options: Sequence[click.Option]) -> list[str]:
     positionals, flags = _split(arguments)
+    entries: list[list[Flag]] = []
     # The file's flags go first, so that the command line's override them.
     for name, words in [flag for flag in flags if flag[0] == "config" and flag[1]]:
         flags.remove((name, words))
         positionals += words[1:]
         given = {name for name, _ in flags}
-        filed = _read_config(Path(words[0]), options)
+        filed, *listed = _read_config(Path(words[0]), options)
+        entries += [] if positionals or given & {*MODEL_FLAGS} else listed
         flags = [flag for flag in filed if flag[0] not in given] + flags
 
     given = {name for name, _ in flags}
@@ -172,7 +174,7 @@ def translate(arguments: Sequence[str], options: Sequence[click.Option]) -> list
             "in place of --kv-transfer-config, give a prefill server --kv-peer-address, "
             "and a decode server --kv-peers"
         )
-    is_named = positionals or given & {"model", "model-path"}
+    is_named = positionals or entries or given & {"model", "model-path"}
     if is_tgi := "model-id" in given or (not is_named and "MODEL_ID" in os.environ):
         flags = [flag for flag in _tgi_environment() if flag[0] not in given] + flags
     flags = _gather_dotted(
@@ -182,6 +184,9 @@ def translate(arguments: Sequence[str], options: Sequence[click.Option]) -> list
     rest = [word for flag in flags if flag[0] not in MODEL_FLAGS for word in _rewrite(flag, is_tgi)]
     if (gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "0")) not in ("0", ""):
         rest += ["--kv-cache-memory-bytes", f"{gibibytes}G"]
+    for entry in entries:
+        words = [word for name, values in entry for word in (f"--{name}", *values)]
+        rest.append(f"--entry={json.dumps(words)}")
     return (positionals or models) + rest
 
 
@@ -281,17 +286,23 @@ def _listed(word: str) -> list[str]:
     ]
 
 
-def _read_config(path: Path, options: Sequence[click.Option]) -> Iterator[Flag]:
-    from plancha.cli.config_file import read_config
+def _read_config(path: Path, options: Sequence[click.Option]) -> list[list[Flag]]:
+    """The flags that all models have, and then each model's own."""
+    from plancha.cli.config_file import Flags, read_config
 
     settings = {name.lstrip("-") for each in options if not each.is_flag for name in each.opts}
     settings.update(MODEL_FLAGS, IDLE_SETTINGS, FIXED_SETTINGS)
     negatives = {name.lstrip("-") for each in options for name in each.secondary_opts}
-    for name, value in read_config(path, lambda name: RENAMED.get(name, name) in settings).items():
-        if isinstance(value, list):
-            if value or name == "api-key":  # a blank leaves any other flag unset
-                yield name, value
-        elif value:
-            yield name, []
-        elif f"no-{name}" in negatives:
-            yield f"no-{name}", []
+
+    def listed(flags: Flags) -> Iterator[Flag]:
+        for name, value in flags.items():
+            if isinstance(value, list):
+                if value or name == "api-key":  # a blank leaves any other flag unset
+                    yield name, value
+            elif value:
+                yield name, []
+            elif f"no-{name}" in negatives:
+                yield f"no-{name}", []
+
+    shared, entries = read_config(path, lambda name: RENAMED.get(name, name) in settings)
+    return [list(listed(each)) for each in (shared, *entries)]

@@ -3,9 +3,7 @@
 import gc
 import logging
 import sys
-from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import fields, replace
 from importlib.util import find_spec
 from ipaddress import ip_address
 from pathlib import Path
@@ -14,16 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from plancha.cli.listening import bind, check_certificate
-from plancha.cli.loading import load_generator
+from plancha.cli.offering import model_arguments, open_models, server_config
 from plancha.cli.options import serve_flags
 from plancha.cli.other_servers import CompatibleCommand
-from plancha.errors import PlanchaError, brief, first_line
-from plancha.files import user_path
-from plancha.server.config import ServerConfig
+from plancha.errors import PlanchaError
 
 if TYPE_CHECKING:
     from plancha.server.service import Service
-    from plancha.text.generator import Generator
 
 logger = logging.getLogger(__name__)
 
@@ -36,44 +31,44 @@ _FLUSH_SECONDS = 2
     epilog="--config FILE reads flags from YAML. "
     "Many flags of vLLM, SGLang and TGI are understood too.",
 )
-@click.argument("model")
+@model_arguments
 @serve_flags
-def serve(model: str, **options: Any) -> None:
-    """Serve MODEL (a Hub id, a folder or a GGUF file) over the OpenAI API and others."""
-    own = {each.name: options.pop(each.name) for each in fields(ServerConfig) if each.metadata}
-    settings = ServerConfig(source=model, **own)
+def serve(models: tuple[str, ...], entries: tuple[str, ...], **options: Any) -> None:
+    """Serve MODELS (Hub ids, folders or GGUF files) over the OpenAI API and others.
+
+    With none, it offers all that are on disk, and loads each when it is asked for.
+    """
+    settings = server_config("", options)
     host, certificate, key = settings.host, settings.ssl_certfile, settings.ssl_keyfile
     check_certificate(certificate, key)
     grpc_port = settings.grpc_port
     if settings.grpc and grpc_port is None:
         grpc_port = settings.port
     if grpc_port is not None:
+        if len(models) + len(entries) != 1:
+            raise PlanchaError("gRPC's requests name no model, so it serves exactly one")
         if not find_spec("smg_grpc_proto"):
             raise PlanchaError("gRPC needs an extra: pip install 'plancha[grpc]'")
         bind(host, grpc_port).close()
     listeners = [] if settings.grpc else [bind(host, settings.port)]
     is_local = all(ip_address(each.getsockname()[0]).is_loopback for each in listeners)
-    settings = replace(settings, is_local=is_local)
 
     # Start-up makes only objects that stay, so collecting garbage would just delay it.
     gc.disable()
-    generator = load_generator(model, **options)
-    generator.use_template(None, settings.tool_call_parser, settings.reasoning_parser)
-    _set_defaults(generator, settings.generation_config, settings.override_generation_config)
+    served = open_models(models, entries, options | {"is_local": is_local})
 
     import uvicorn
 
     from plancha.server.app import create_app
     from plancha.server.connection import BoundedConnection
     from plancha.server.process import DrainingServer
-    from plancha.server.service import Service
 
-    service, address = Service(generator, settings), f"[{host}]" if ":" in host else host
+    address = f"[{host}]" if ":" in host else host
     companion = None
     if grpc_port is not None:
-        companion = _grpc(service, address, grpc_port, certificate, key)
+        companion = _grpc(served.services[0], address, grpc_port, certificate, key)
     config = uvicorn.Config(
-        create_app(service, companion),
+        create_app(served, companion),
         http=BoundedConnection,
         lifespan="on",
         log_level=settings.uvicorn_log_level,
@@ -88,29 +83,12 @@ def serve(model: str, **options: Any) -> None:
     gc.enable()
     # A helper thread would otherwise keep the engine waiting for the GIL for 5 ms at a time.
     sys.setswitchinterval(0.001)
+    names = ", ".join(slot.offer.options.source for slot in served.slots) or "the models on disk"
     for listener in listeners:
         listener.listen(config.backlog)
         scheme = "https" if certificate else "http"
-        logger.info("Serving %s at %s://%s:%d", model, scheme, address, listener.getsockname()[1])
-    DrainingServer(config, service.runner, settings.shutdown_timeout).run(listeners)
-
-
-def _set_defaults(generator: "Generator", source: str, overrides: Mapping[str, Any]) -> None:
-    from plancha.text.generator import MODEL_DEFAULTS
-    from plancha.weights.settings import Settings, parse_settings
-
-    if source not in ("auto", "model"):
-        generator.defaults.clear()
-    if source not in ("auto", "model", "vllm", "openai"):
-        path = user_path(source) / "generation_config.json"
-        try:
-            generator.override_defaults(parse_settings(str(path), path.read_bytes()))
-        except OSError as error:
-            raise PlanchaError(f"cannot use --generation-config: {first_line(error)}") from error
-    if unknown := overrides.keys() - {*MODEL_DEFAULTS, "max_new_tokens"}:
-        known = ", ".join(MODEL_DEFAULTS)
-        raise PlanchaError(f"{brief(min(unknown))} has no default; {known} and max_new_tokens do")
-    generator.override_defaults(Settings("--override-generation-config", overrides))
+        logger.info("Serving %s at %s://%s:%d", names, scheme, address, listener.getsockname()[1])
+    DrainingServer(config, served, settings.shutdown_timeout).run(listeners)
 
 
 def _grpc(

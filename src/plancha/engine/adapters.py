@@ -70,6 +70,8 @@ class AdapterCache:
 
 
 def _fit(source: str, updates: dict[str, Update], layers: Sequence[Linear]) -> list[LowRank | None]:
+    if any(layer.is_rescaled for layer in layers):
+        raise ModelError("an encoder that was quantised as it loaded cannot take adapters")
     by_name = {
         _bare(name): update for name, update in updates.items() if "vision_tower." not in name
     }

@@ -19,10 +19,11 @@ from plancha.backends.batch import (
 )
 from plancha.engine.adapters import AdapterCache
 from plancha.engine.config import SchedulerConfig
+from plancha.engine.encoder_scheduler import EncoderScheduler
 from plancha.engine.inputs import InputProcessor, RequestSpec
 from plancha.engine.pacer import Pacer
 from plancha.engine.params import SamplingParams
-from plancha.engine.policies import ByLag, ByPriority, FirstComeFirstServed
+from plancha.engine.policies import ByLag, ByPriority
 from plancha.engine.request import Output, Request
 from plancha.engine.scheduler import Plan, Scheduler
 from plancha.engine.speculation.speculator import Speculator, verify
@@ -69,17 +70,19 @@ class Engine:
         vocab_size: int,
         max_model_len: int,
         end_tokens: Iterable[int],
+        is_encoder: bool = False,
     ) -> None:
         self.backend = backend
         self.cache = cache
         self.config = config
-        self.inputs = InputProcessor(cache, config, vocab_size, max_model_len, end_tokens)
-        self._policy = {
-            "fcfs": FirstComeFirstServed(),
-            "priority": ByPriority(),
-            "slo": ByLag(config.ttft_target, config.tbt_target),
-        }[config.scheduling_policy]
-        self.scheduler: Scheduler[Request] = Scheduler(
+        self.inputs = InputProcessor(
+            cache, config, vocab_size, max_model_len, end_tokens, is_encoder
+        )
+        # Under fcfs, no request may ask for a priority, but background work has one.
+        self._policy: ByPriority | ByLag = ByPriority()
+        if config.scheduling_policy == "slo":
+            self._policy = ByLag(config.ttft_target, config.tbt_target)
+        self.scheduler: Scheduler[Request] = (EncoderScheduler if is_encoder else Scheduler)(
             cache, config.max_num_seqs, self._policy.rank
         )
         self.adapters = AdapterCache(backend, config.max_loras)
@@ -191,9 +194,8 @@ class Engine:
             adapter = request.adapter and request.adapter.prepared
             tables = [table.pages for table in request.tables]
             state = plan_state(self.cache, request, end, len(drafts))
-            chunks.append(
-                Chunk(tokens, request.computed, tables, adapter, request.retention, state)
-            )
+            rest = adapter, request.retention, state, request.second_text
+            chunks.append(Chunk(tokens, request.computed, tables, *rest))
             launch.scheduled.append(_Scheduled(request, end, len(own), drafts, request.preemptions))
             launch.tokens += len(tokens)
         return Batch(chunks, wanted, plan.page_copies)

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import tee
 from numbers import Integral
 from typing import Any
 
@@ -13,8 +14,9 @@ from plancha.engine.adapters import Adapter
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.params import SamplingParams
 from plancha.engine.penalties import TokenCounts
-from plancha.engine.pooling import PoolingRequest
+from plancha.engine.pooling import PoolingInput, PoolingRequest, pooled_span
 from plancha.engine.request import Request
+from plancha.engine.scheduler import BACKGROUND
 from plancha.errors import PromptTooLongError, RequestError, brief
 from plancha.kv.manager import KvCacheManager
 from plancha.kv.page_table import ROOT, PageHash
@@ -41,7 +43,9 @@ class InputProcessor:
         vocab_size: int,
         max_model_len: int,
         end_tokens: Iterable[int],
+        is_encoder: bool,
     ) -> None:
+        self.is_encoder = is_encoder
         self.vocab_size = vocab_size
         self.max_model_len = max_model_len
         self.max_logprobs = vocab_size if config.max_logprobs == -1 else config.max_logprobs
@@ -90,12 +94,16 @@ class InputProcessor:
                 for choice, tables in enumerate(self._cache.new_tables(tokens, root, params.n))
             ]
 
-    def prepare_pooling(self, prompt: Sequence[int], *, mean: bool, **spec: Any) -> PoolingRequest:
-        """A request for the last token's hidden state, or for the mean of every token's."""
-        [[request]] = self.prepare(
-            [prompt], RequestSpec(SamplingParams(max_tokens=0, seed=0), **spec)
-        )
-        return PoolingRequest(**vars(request), first_pooled=0 if mean else len(prompt) - 1)
+    def prepare_pooling(
+        self, inputs: Iterable[PoolingInput], modes: Sequence[str], **spec: Any
+    ) -> Iterator[PoolingRequest]:
+        """Further keywords are those of `RequestSpec`."""
+        given, kept = tee(inputs)
+        whole = RequestSpec(SamplingParams(max_tokens=0, seed=0), **spec)
+        groups = self.prepare((each.tokens for each in given), whole)
+        for [request], each in zip(groups, kept, strict=True):
+            request.second_text, span = each.second_text, pooled_span(modes, each)
+            yield PoolingRequest(**vars(request), modes=modes, span=span, is_whole=self.is_encoder)
 
     def _first_turn(self, tokens: list[int]) -> int:
         """A message ends with the token that would end a reply. Some templates open with one."""
@@ -116,7 +124,7 @@ class InputProcessor:
             raise RequestError(
                 f"priority must be a whole number, not {brief(priority)}", "priority"
             )
-        if priority and not self._has_priorities:
+        if priority and not (self._has_priorities or priority == BACKGROUND):
             raise RequestError("priority needs --scheduling-policy priority", "priority")
 
     def _sampling(self, params: SamplingParams) -> Sampling:
@@ -140,9 +148,9 @@ class InputProcessor:
         limit = f"This model's maximum context length is {self.max_model_len} tokens"
         least_output = max(params.min_tokens, params.max_tokens != 0)
         if prompt_length + least_output > self.max_model_len:
+            more = f" and the output needs at least {int(least_output)} more" * bool(least_output)
             raise PromptTooLongError(
-                f"{limit}, but the prompt has {prompt_length} "
-                f"and the output needs at least {int(least_output)} more",
+                f"{limit}, but the prompt has {prompt_length}{more}",
                 prompt_length,
                 self.max_model_len - least_output,
             )

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
+from enum import Enum
 from numbers import Integral, Real
 from typing import Any
 
@@ -67,6 +68,32 @@ class StructuredOutputsParams:
         raise RequestError(f"structured_outputs {problem}", "structured_outputs")
 
 
+class RequestOutputKind(Enum):
+    """What each output of a stream holds: all so far, what is new, or nothing until the last."""
+
+    CUMULATIVE = 0
+    DELTA = 1
+    FINAL_ONLY = 2
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None  # keeps an embedding's first few
+    use_activation: bool | None = None  # scaling to length 1, a softmax or a sigmoid
+    truncate_prompt_tokens: int | None = None
+    prompt_name: str | None = None  # one of sentence-transformers' prefixes
+
+
+@dataclass
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # nothing is drawn, so it has no effect
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop, with vLLM's names and defaults.
@@ -101,6 +128,8 @@ class SamplingParams:
     bad_words: Sequence[str] | None = None
     logprob_token_ids: Sequence[int] | None = None
     repetition_detection: Mapping[str, int] | None = None
+    truncate_prompt_tokens: int | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_numbers()

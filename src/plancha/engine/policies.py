@@ -16,22 +16,15 @@ _GRACE = 0.5
 _RUNNING, _CHOSEN, _PAUSED, _NEW = range(4)
 
 
-class FirstComeFirstServed:
-    def rank(self, sequence: Sequence) -> Key:
-        """Arrival settles ties."""
-        return ()
-
-    def arrange(self, scheduler: Scheduler[Any], now: float) -> None:
-        """Called before each step."""
-
-
-class ByPriority(FirstComeFirstServed):
+class ByPriority:
     """Lower numbers go first, and take the place of higher ones if there is no other."""
 
     def rank(self, sequence: Sequence) -> Key:
+        """Arrival settles ties."""
         return (sequence.priority,)
 
     def arrange(self, scheduler: Scheduler[Any], now: float) -> None:
+        """Called before each step."""
         if first := next(iter(scheduler.waiting), None):
             lesser = [each for each in scheduler.running if each.priority > first.priority]
             scheduler.make_room(first, lesser)
@@ -45,7 +38,7 @@ class _History:
     run_began: float = 0.0  # with the first token since it was last admitted
 
 
-class ByLag(FirstComeFirstServed):
+class ByLag:
     """After SuperInfer: whoever is furthest behind its target takes the longest runner's place.
 
     One sequence is brought in a step, which bounds what must be read from disk at once.

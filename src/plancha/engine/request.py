@@ -31,6 +31,7 @@ class Request(Sequence):
     adapter: Adapter | None = None
     constraint: Masks | None = None
     bad_phrases: BadPhrases | None = None
+    second_text: int = 0  # where it begins, if an encoder's input is a pair
     started: float | None = None  # when its first step began, by time.monotonic
     finish_reason: FinishReason | None = None
 

@@ -21,6 +21,8 @@ from plancha.kv.tiers import MAX_LOADS, Load
 
 # How many waiting sequences a step may pass over, so that its work does not grow with the queue.
 _LOOKAHEAD = 16
+# A priority behind any that a request can ask for. Such sequences sit out while any other runs.
+BACKGROUND = 1 << 63
 
 
 @dataclass
@@ -32,6 +34,7 @@ class Plan(Generic[S]):
     prompts: list[S] = field(default_factory=list)  # those in `ends` that are not decoding
     passed_over: set[S] = field(default_factory=set)
     is_closed: bool = False  # to those that wait
+    has_foreground: bool = False
 
 
 class Scheduler(Generic[S]):
@@ -81,6 +84,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self, budget: int, max_sequences: int = 1 << 30) -> Plan[S]:
         plan: Plan[S] = Plan(budget, max_sequences)
+        plan.has_foreground = any(each.priority != BACKGROUND for each in self.running)
         for sequence in [each for each, load in self.loading.items() if load.future.done()]:
             self._end_load(sequence)
         for sequence in self.running:  # from whose end, victims are taken meanwhile
@@ -176,6 +180,8 @@ class Scheduler(Generic[S]):
         """Add up to this many of its tokens to the plan. Returns whether it could."""
         is_full = len(plan.ends) >= plan.max_sequences and sequence not in plan.ends
         if is_full or plan.budget <= 0 or sequence.is_deferred:
+            return False
+        if sequence.priority == BACKGROUND and plan.has_foreground:
             return False
         if sequence in self.waiting and not self._admit(plan, sequence, tokens):
             return False

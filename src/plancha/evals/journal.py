@@ -1,6 +1,5 @@
 """An append-only JSON Lines file of results, so that interrupted work can resume."""
 
-import fcntl
 import json
 import logging
 import threading
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from plancha.errors import PlanchaError, brief, first_line
+from plancha.files import lock
 from plancha.progress import progress
 from plancha.toolkit.tables import Json, json_records, read_file
 
@@ -100,10 +100,7 @@ def resume(path: Path, kind: str, same: Json, notes: Json, clients: int) -> Iter
     """Open or start a journal. One that exists must have been made with the `same` settings."""
     try:
         with path.open("a+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise PlanchaError(f"another process is writing {path}") from error
+            lock(file, path)
             if not file.tell():
                 _append(file, {"format": kind, "version": FORMAT_VERSION} | same | notes)
             journal = Journal.read(path, kind)

@@ -16,6 +16,7 @@ class Linear:
     name: str = ""  # by which adapters know it
     # If the checkpoint has it within a larger layer: that one's name, these outputs, and its count.
     fused: tuple[str, Sequence[int], int] | None = None
+    is_rescaled: bool = False  # so that its input is not the one that an adapter expects
 
     @property
     def fused_name(self) -> str:
@@ -50,11 +51,14 @@ class Activation(NamedTuple):
     limit: float = math.inf
     shift: float = 0.0
     squares: bool = False  # whether the result is multiplied by x once more
+    is_erf: bool = False  # if so, the normal distribution's CDF stands in place of the sigmoid
 
 
 SILU = Activation()
+GELU = Activation(is_erf=True)
+RELU = Activation(slope=1e20)  # so steep a sigmoid is a step
 GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-RELU_SQUARED = Activation(slope=1e20, squares=True)  # so steep a sigmoid is a step
+RELU_SQUARED = RELU._replace(squares=True)
 
 
 class Routing(NamedTuple):
@@ -130,6 +134,14 @@ class AttentionState:
     window: int | None = None  # how many tokens each sees, itself included
     sinks: Tensor | None = None  # each query head's score for a key whose value is zero
     index: Index | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Bidirectional(AttentionState):
+    """An encoder's attention, which keeps nothing. Its window reaches both ways."""
+
+    # [head, offset]: what is added to a score, for key - query from 1 - longest to longest - 1.
+    biases: Floats | None = None
 
 
 @dataclass(frozen=True, eq=False)

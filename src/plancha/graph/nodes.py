@@ -12,6 +12,7 @@ from plancha.errors import ModelError
 from plancha.graph.layers import (
     Activation,
     AttentionState,
+    Bidirectional,
     Convolution,
     Experts,
     Index,
@@ -91,6 +92,18 @@ class Embed(Node):
     table: Tensor
     scale: float
     by_position: bool
+    out: Value
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [self.table]
+
+
+@dataclass(eq=False)
+class EmbedSegments(Node):
+    """The table's second row, if it has one, for a pair's second text. Otherwise its first."""
+
+    table: Tensor
     out: Value
 
     @property
@@ -282,6 +295,17 @@ class AttendAgain(RowWise):
     out: Value
 
 
+@dataclass(eq=False)
+class AttendBidirectionally(Node):
+    """Each chunk is a whole input, whose tokens see one another."""
+
+    queries: Value
+    keys: Value
+    values: Value
+    attention: Bidirectional
+    out: Value
+
+
 class Recurrent(Node):
     """It has a state of a fixed size for each sequence, which every token changes."""
 
@@ -317,7 +341,7 @@ class Select(Node):
 @dataclass(frozen=True)
 class Graph:
     nodes: list[Node]  # in the order that they run
-    # One process's part of a model may have neither.
+    # An encoder has no logits, and one process's part of a model may have neither.
     logits: Value | None
     hidden: Value | None  # what the logits are projected from
     # These describe the whole model, even in a part of it.
@@ -336,6 +360,10 @@ class Graph:
     @property
     def is_recurrent(self) -> bool:
         return any(isinstance(node, Recurrent) for node in self.nodes)
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(isinstance(node, AttendBidirectionally) for node in self.nodes)
 
     @property
     def shares_caches(self) -> bool:

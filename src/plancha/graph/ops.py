@@ -9,6 +9,7 @@ from plancha.graph import nodes
 from plancha.graph.layers import (
     Activation,
     AttentionState,
+    Bidirectional,
     Convolution,
     Experts,
     Index,
@@ -36,6 +37,9 @@ class Ops:
 
     def embed_positions(self, table: Tensor) -> Value:
         return self._record(nodes.Embed(table, 1.0, True, Value(table.columns)))
+
+    def embed_segments(self, table: Tensor) -> Value:
+        return self._record(nodes.EmbedSegments(table, Value(table.columns)))
 
     def embed_ngrams(self, table: Tensor, hashing: NgramHash) -> Value:
         """A convolution that only delays remembers the tokens, as it would any other state."""
@@ -112,6 +116,8 @@ class Ops:
     def attend(self, queries: Value, keys: Value, values: Value, state: AttentionState) -> Value:
         """Store the keys and values, then attend to all that each token may see in the cache."""
         layer, out = len(self._states), Value(queries.width)
+        if isinstance(state, Bidirectional):
+            return self._record(nodes.AttendBidirectionally(queries, keys, values, state, out))
         self._states.append(state)
         return self._record(nodes.Attend(queries, keys, values, state, layer, out))
 
@@ -167,11 +173,12 @@ class Model(Protocol):
     def max_positions(self) -> int: ...
 
     def forward(self, ops: Ops) -> Value:
-        """Return logits."""
+        """Return logits or, for an encoder, the final hidden states."""
 
 
 def record(model: Model) -> Graph:
     """The model's graph. No weight is read."""
     ops = Ops()
-    logits = model.forward(ops)
-    return Graph(ops._nodes, logits, ops._hidden or logits, logits.width, ops._states)
+    out = model.forward(ops)
+    graph = Graph(ops._nodes, out, ops._hidden or out, out.width, ops._states)
+    return Graph(ops._nodes, None, out, model.vocab_size, []) if graph.is_encoder else graph

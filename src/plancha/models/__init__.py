@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from plancha.errors import ModelError, brief
 from plancha.graph.ops import Model
+from plancha.models.bert import Bert, DistilBert, Mpnet, Roberta
 from plancha.models.deepseek_v3 import DeepseekV3, Glm4MoeLite
-from plancha.models.gemma3 import Gemma3
+from plancha.models.gemma3 import EmbeddingGemma, Gemma3
 from plancha.models.gemma4 import Gemma4
 from plancha.models.gpt2 import Gpt2
 from plancha.models.gpt_oss import GptOss
@@ -15,7 +16,9 @@ from plancha.models.lfm3 import Lfm3
 from plancha.models.llama import Llama
 from plancha.models.ministral3 import Ministral3
 from plancha.models.mistral import Mistral
+from plancha.models.modernbert import ModernBert
 from plancha.models.nemotron_h import NemotronH
+from plancha.models.nomic_bert import NomicBert
 from plancha.models.olmo3 import Olmo3
 from plancha.models.parameters import Parameters
 from plancha.models.phi3 import Phi3
@@ -29,7 +32,18 @@ from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.settings import Settings
 
 # By model_type. Each takes a config, the weights, and the context length that the user has set.
-ARCHITECTURES: dict[str, Callable[[Settings, Parameters, int | None], Model]] = {
+Architecture = Callable[[Settings, Parameters, int | None], Model]
+ENCODERS: dict[str, Architecture] = {
+    "bert": Bert,
+    "camembert": Roberta,
+    "distilbert": DistilBert,
+    "modernbert": ModernBert,
+    "mpnet": Mpnet,
+    "nomic_bert": NomicBert,
+    "roberta": Roberta,
+    "xlm-roberta": Roberta,
+}
+ARCHITECTURES: dict[str, Architecture] = {
     "deepseek_v3": DeepseekV3,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
@@ -93,7 +107,8 @@ def build_model(
     """Check a checkpoint against its architecture. No matrix is read until a back end asks."""
     config = text_config(checkpoint.name, checkpoint.config)
     parameters = Parameters(checkpoint, quantization, needs_head)
-    model = ARCHITECTURES[config.text("model_type")](config, parameters, context)
+    architecture = _encoder(config) or ARCHITECTURES[config.text("model_type")]
+    model = architecture(config, parameters, context)
     parameters.check_all_used()
     return model
 
@@ -107,10 +122,12 @@ def text_config(name: str, whole: Settings) -> Settings:
             config = config.with_changes({"tie_word_embeddings": True})
         elif "tie_word_embeddings" in whole:
             config = config.with_defaults({"tie_word_embeddings": False})
+    if _encoder(config):
+        return config
     if (model_type := config.text("model_type")) not in ARCHITECTURES:
         raise ModelError(
             f"{name} has the unsupported architecture {brief(model_type)}; "
-            f"supported: {', '.join(sorted(ARCHITECTURES | MULTIMODAL))}"
+            f"supported: {', '.join(sorted([*ARCHITECTURES, *ENCODERS, *MULTIMODAL]))}"
         )
     for each in (whole, config):
         for key, neutral in _UNSUPPORTED.items():
@@ -118,3 +135,14 @@ def text_config(name: str, whole: Settings) -> Settings:
         if ARCHITECTURES[model_type] is not Gemma4:
             each.expect("per_layer_config", {})
     return config
+
+
+def is_encoder(config: Settings) -> bool:
+    return _encoder(config) is not None
+
+
+def _encoder(config: Settings) -> Architecture | None:
+    model_type = config.text("model_type")
+    if model_type == "gemma3_text" and config.values.get("use_bidirectional_attention") is True:
+        return EmbeddingGemma
+    return ENCODERS.get(model_type)

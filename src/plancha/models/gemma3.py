@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from plancha.graph.layers import Bidirectional
+from plancha.graph.nodes import Value
+from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, Block, Heads, Residual
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
@@ -67,6 +70,20 @@ class Gemma3(Llama):
             rope=self.local_rope if attention.state.window else self.rope,
             head_norms=self.head_norms(name),
         )
+
+
+class EmbeddingGemma(Gemma3):
+    """Gemma 3 as an encoder."""
+
+    def logits(self, ops: Ops, x: Value) -> Value:
+        return ops.norm(ops.select(x), self.final_norm)
+
+    def attention(self, name: str, index: int) -> Attention:
+        attention = super().attention(name, index)
+        causal = attention.state
+        window = causal.window and causal.window // 2 + 1  # the config gives both sides together
+        rule = Bidirectional(causal.kv_heads, causal.head_dim, causal.scale, window)
+        return replace(attention, state=rule)
 
 
 def sandwiches(model: Llama, name: str, attention: Block, mlp: Block) -> list[Residual]:

@@ -6,6 +6,7 @@ from plancha.graph.layers import AttentionState, Linear, Norm, Rope
 from plancha.graph.nodes import Value
 from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, Block, GatedMlp, Heads, Residual, read_activation
+from plancha.models.heads import Classifier, Dense, classifies
 from plancha.models.parameters import Parameters
 from plancha.models.rope import build_rope, read_scaling
 from plancha.weights.settings import Settings
@@ -41,6 +42,10 @@ class Llama:
         self.rope, self.max_positions = self.read_rope()
         if "embed_tokens.weight" in weights:  # embedding models are saved without their wrapper
             weights.rename(lambda name: name if name.startswith("lm_head.") else f"model.{name}")
+        self.classifier = None
+        if (kind := classifies(config)) and "score.weight" in weights:
+            mode = "lasttoken" if kind == "Sequence" else "all"
+            self.classifier = Classifier(mode, [], Dense.read(weights, "score", self.width))
         tied = config.flag("tie_word_embeddings", False)
         self.embedding, self.head = weights.vocabulary(
             self.embedding_name, self.vocab_size, self.width, tied=tied

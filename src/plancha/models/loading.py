@@ -1,14 +1,19 @@
 """From a model's source to a network that a back end can run."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
+from plancha.errors import ModelError
 from plancha.graph.ops import Model
-from plancha.models import build_model, text_config
+from plancha.models import build_model, is_encoder, text_config
+from plancha.models.heads import classifies
 from plancha.models.rope import with_overrides
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
 from plancha.weights.config import ModelConfig
-from plancha.weights.folder_checkpoint import POOLING_FILE, FolderCheckpoint
+from plancha.weights.folder import UnknownFileError
+from plancha.weights.folder_checkpoint import FolderCheckpoint
+from plancha.weights.sentence_files import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +43,40 @@ class LoadedModel:
     config: ModelConfig
     checkpoint: Checkpoint
     network: Model
+    only_pools: bool = False
+    is_encoder: bool = False
 
 
 def load_model(source: str, config: ModelConfig, memory: int | None = None) -> LoadedModel:
     """Weights that would take more bytes than `memory` are not downloaded."""
-    checkpoint = open_checkpoint(source, config.revision, memory)
+    checkpoint = open_checkpoint(source, config.revision, memory, config.download_dir)
     checkpoint.config = with_overrides(checkpoint.config, config.hf_overrides or {})
     if memory is not None and isinstance(checkpoint, FolderCheckpoint):
         text_config(checkpoint.name, checkpoint.config)  # the better reason, if there are two
         checkpoint.check_size(memory, config.quantization)
+    text, stages = text_config(checkpoint.name, checkpoint.config), _stages(checkpoint)
+    cannot_generate = is_encoder(text) or bool(classifies(text))
+    if stages and not cannot_generate and not text.flag("tie_word_embeddings", True):
+        cannot_generate = not any("lm_head." in name for name in checkpoint.tensors())
+    if cannot_generate and config.runner == "generate":
+        raise ModelError(f"{checkpoint.name} cannot generate, so its runner must be pooling")
+    only_pools = cannot_generate or config.runner == "pooling"
     # An embedding model may have no head, and its logits go unused.
+    scores_by_logits = "classifier_from_token" in text or "LogitScore" in dict(stages)
+    needs_head = scores_by_logits or not only_pools
     network = build_model(
-        checkpoint, config.quantization, config.max_model_len, needs_head=not config.only_pools
+        checkpoint, config.quantization, config.max_model_len, needs_head=needs_head
     )
-    if not config.only_pools:
+    if not only_pools:
         _warn_of_unused_defaults(checkpoint)
-    elif isinstance(checkpoint, FolderCheckpoint):
-        checkpoint.find(POOLING_FILE)  # if it cannot be had, it is better known now
-    return LoadedModel(source, config, checkpoint, network)
+    return LoadedModel(source, config, checkpoint, network, only_pools, is_encoder(text))
+
+
+def _stages(checkpoint: Checkpoint) -> list[Stage]:
+    """If they cannot be known, only pooling fails, when it is first asked for."""
+    with suppress(UnknownFileError):
+        return checkpoint.stages() if isinstance(checkpoint, FolderCheckpoint) else []
+    return []
 
 
 def _warn_of_unused_defaults(checkpoint: Checkpoint) -> None:

@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from plancha.errors import ModelError, brief
-from plancha.graph.layers import Linear
+from plancha.graph.layers import Linear, Norm
+from plancha.models.smoothing import smooth
 from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.formats import FORMATS, Floats
-from plancha.weights.quantize import METHODS, quantize
+from plancha.weights.quantize import METHODS, check_unquantised, quantize
 from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Parameters:
         self._quantization = quantization
         self._needs_head = needs_head
         self._fused: dict[str, tuple[str, Sequence[int], int]] = {}
+        self._rescaled: set[str] = set()
 
     @cached_property
     def _unused(self) -> dict[str, Tensor]:
@@ -92,7 +95,28 @@ class Parameters:
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         matrix = self.matrix(name, outputs, inputs)
-        return Linear(matrix, self.bias(name, outputs), name, self._fused.get(name))
+        return Linear(
+            matrix, self.bias(name, outputs), name, self._fused.get(name), name in self._rescaled
+        )
+
+    def smoothed(self, norm: Norm, *names: str) -> Norm:
+        """The norm to put before those of these layers that exist. Quantising changes it."""
+        found = [name for name in names if f"{name}.weight" in self]
+        if not (self._quantization and found):
+            return norm
+        layers = []
+        for name in found:
+            rows = max(1, self._unused[f"{name}.weight"].rows)
+            layers.append(
+                (self.tensor(f"{name}.weight", rows, norm.weight.columns), self.bias(name, rows))
+            )
+            check_unquantised(layers[-1][0])
+        norm, layers = smooth(norm, layers)
+        for name, (weight, bias) in zip(found, layers, strict=True):
+            self.put(f"{name}.weight", weight)
+            self.put(f"{name}.bias", cast(Tensor, bias))
+        self._rescaled.update(names)
+        return norm
 
     def exact_linear(self, name: str, outputs: int, inputs: int) -> Linear:
         """One that is never quantised, as it is tiny and an error in it does much harm."""

@@ -10,7 +10,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from plancha.errors import PlanchaError
+from plancha.files import user_path
 from plancha.server.api_keys import ApiKeys
+from plancha.server.batches.jobs import Batches
+from plancha.server.batches.routes import add_batch_routes
+from plancha.server.bodies import Bodies
 from plancha.server.middleware import (
     EchoRequestId,
     RefuseOtherSites,
@@ -19,28 +23,36 @@ from plancha.server.middleware import (
     SetRootPath,
     route_path,
 )
+from plancha.server.models import Models
+from plancha.server.ollama_routes import add_ollama_routes
+from plancha.server.page import add_page
 from plancha.server.routes import add_routes
-from plancha.server.service import Service
 from plancha.server.wire import error_response
 
 
 def create_app(
-    service: Service, companion: AbstractAsyncContextManager[None] | None = None
+    models: Models, companion: AbstractAsyncContextManager[None] | None = None
 ) -> FastAPI:
     """The companion, such as a gRPC server, lives for as long as the app does."""
-    options = service.options
+    options = models.options
+    batches = Batches(models, user_path(options.batch_dir)) if options.batch_dir else None
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            service.runner.start()
-            stack.callback(service.runner.stop)
+            await stack.enter_async_context(models.running())
+            if batches:
+                await stack.enter_async_context(batches.running())
             if companion:
                 await stack.enter_async_context(companion)
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
-    add_routes(app, service)
+    bodies = Bodies()
+    add_routes(app, models, bodies)
+    add_ollama_routes(app, models, bodies)
+    add_batch_routes(app, batches, bodies)
+    add_page(app)
     for kind in (PlanchaError, ValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     if options.api_key:

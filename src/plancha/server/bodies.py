@@ -53,6 +53,11 @@ class Bodies:
         finally:
             self._held -= len(upload.content)
 
+    async def json(self, request: Request) -> Json:
+        """For the routes whose bodies are small."""
+        async with self.read(request) as content:
+            return await asyncio.to_thread(parse_json, content)
+
     async def _receive(self, request: Request, upload: _Upload) -> None:
         loop = asyncio.get_running_loop()
         try:

@@ -1,16 +1,32 @@
 """The server's own settings."""
 
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from plancha.flags import SECONDS, PartConfig, flag, json_object, number, whole
+from plancha.flags import SECONDS, PartConfig, flag, json_object, number, size, whole
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PORT = whole(0, 65535)
 _WAIT = number("a number of seconds from 0 up", lambda seconds: seconds >= 0)
 _ACCESS_PAGE = "operations.md#keys-tls-and-browsers"
+_MODELS_PAGE = "many-models.md"
+_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+POOLING_TYPES = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
+
+
+def duration(given: str | float) -> float:
+    """Seconds, from a number or as Ollama has them: 5m or 1h30m. Below zero is for ever."""
+    text, part = str(given), r"(\d+(?:\.\d*)?)([num]?s|m|h)"
+    if len(text) < 64 and re.fullmatch(rf"-?({part})+", text):
+        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in re.findall(part, text))
+        return math.inf if text.startswith("-") and seconds else seconds
+    if not re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?|inf", text):
+        raise ValueError("it must be a number of seconds, or a time such as 5m")
+    return math.inf if float(text) < 0 else float(text)
 
 
 def adapter(text: str) -> tuple[str, str]:
@@ -25,9 +41,9 @@ def adapter(text: str) -> tuple[str, str]:
 def pooler(text: str | dict[str, Any]) -> dict[str, Any]:
     names = {"seq_pooling_type": "pooling_type", "use_activation": "normalize"}  # vLLM's newer ones
     settings = {names.get(key, key): value for key, value in json_object(text).items()}
-    allowed = {"pooling_type": ("LAST", "MEAN"), "normalize": (True, False)}
+    allowed = {"pooling_type": tuple(POOLING_TYPES), "normalize": (True, False)}
     if any(value not in allowed.get(key, ()) for key, value in settings.items()):
-        raise ValueError("it takes a pooling_type of LAST or MEAN, and normalize")
+        raise ValueError("it takes a pooling_type of CLS, LAST or MEAN, and normalize")
     return settings
 
 
@@ -78,6 +94,37 @@ class ServerConfig(PartConfig):
     )
     allowed_hosts: Sequence[str] = flag(
         (), "Host names that a server on loopback with no key answers to, beside localhost, or `*`."
+    )
+
+    memory_budget: int | None = flag(
+        None,
+        "The memory that the process may take with all its models.",
+        parse=size,
+        metavar="SIZE",
+        rule=whole(1),
+        default_text="80% of what is available, for several models",
+        page=_MODELS_PAGE,
+    )
+    models_dir: str | None = flag(
+        None,
+        "A folder of your own with models in it.",
+        metavar="FOLDER",
+        variable="PLANCHA_MODELS_DIR",
+        page=_MODELS_PAGE,
+    )
+    keep_alive: float = flag(
+        300.0,
+        "How long a model that was found on disk stays loaded while idle. -1 is for ever.",
+        parse=duration,
+        metavar="TIME",
+        default_text="5m",
+    )
+    allow_downloads: bool = flag(False, "Let clients download models from the Hub, by `/api/pull`.")
+    batch_dir: str | None = flag(
+        None,
+        "Serve `/v1/files` and `/v1/batches` from this folder.",
+        metavar="FOLDER",
+        page="batches.md",
     )
 
     max_num_queued_reqs: int = flag(
@@ -133,7 +180,10 @@ class ServerConfig(PartConfig):
         "How embeddings are pooled.",
         parse=pooler,
         metavar="JSON",
-        page="http-api.md#embeddings",
+        page="embeddings.md",
+    )
+    auto_truncate: bool = flag(
+        False, "Cut a text to embed or score that is too long, unless its request says not to."
     )
 
     enable_responses_store: bool = flag(

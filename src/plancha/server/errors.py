@@ -84,3 +84,8 @@ def tgi_error(error: Exception) -> tuple[int, Json]:
     }
     code, kind = kinds.get(code, (code, "validation"))
     return code, {"error": body["error"]["message"], "error_type": kind}
+
+
+def ollama_error(error: Exception) -> tuple[int, Json]:
+    code, body = openai_error(error)
+    return code, {"error": body["error"]["message"]}

@@ -139,7 +139,7 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
                 reply = await self._service.aside(EmbeddingReply, self._service, body)
                 async with aclosing(reply.deltas()) as deltas:
                     await anext(deltas)
-        vector = reply.embedding(reply.choices[0]).tolist()
+        vector = reply.job.result(reply.choices[0]).tolist()
         return messages.EmbedResponse(
             embedding=vector, embedding_dim=len(vector), prompt_tokens=len(body.input)
         )
@@ -189,7 +189,7 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
         return messages.GetServerInfoResponse(
             active_requests=self._runner.unfinished,
             last_receive_timestamp=self._last_request,
-            uptime_seconds=time.time() - self._service.started,
+            uptime_seconds=time.time() - self._service.offer.created,
             server_type="vllm-grpc",  # the protocol, by which gateways choose their client
             data_parallel_size=1,
             kv_cache_dtype=self._service.generator.engine.cache.config.kv_cache_dtype,

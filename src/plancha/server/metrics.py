@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names and with its buckets, so that they sum across a fleet."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import prometheus_client as prometheus
@@ -63,7 +63,7 @@ class Metrics:
             engine.cache.windows, engine.max_model_len, engine.config.step_tokens, pool.page_tokens
         )
         cache = {
-            "engine": "0",
+            **labels,
             "block_size": pool.page_tokens,
             "cache_dtype": engine.cache.config.kv_cache_dtype,
             "num_gpu_blocks": pool.pages,
@@ -105,9 +105,9 @@ class Metrics:
         self._rejections = rejections.labels(options.names[0], "queue_full")
         if engine.speculator:
             registry.register(_SpeculationCollector(engine.speculator.stats, labels))
-        self._adapters = None
+        self._adapters, self._labels = None, labels
         if options.lora_modules or options.allow_runtime_lora_updating:
-            names = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+            names = [*labels, "max_lora", "running_lora_adapters", "waiting_lora_adapters"]
             self._adapters = prometheus.Gauge(
                 "vllm:lora_requests_info", "Adapters in use.", names, registry=registry
             )
@@ -115,7 +115,7 @@ class Metrics:
     def observe_rejection(self) -> None:
         self._rejections.inc()
 
-    def render(self) -> bytes:
+    def collect(self) -> Iterable[prometheus.Metric]:
         if self._adapters:
             running = set(self._engine.scheduler.running.copy())
             waiting = {choice.request for choice in self._unfinished} - running
@@ -125,9 +125,9 @@ class Metrics:
             )
             self._adapters.clear()
             self._adapters.labels(
-                self._engine.adapters.capacity, *map(",".join, names)
+                *self._labels.values(), self._engine.adapters.capacity, *map(",".join, names)
             ).set_to_current_time()
-        return prometheus.generate_latest(self._registry)
+        return self._registry.collect()
 
     def observe_step(self, step: Step, deltas: Sequence[Delta]) -> None:
         if step.tokens:
@@ -156,7 +156,7 @@ class Metrics:
         scheduler = self._engine.scheduler
         return (
             f"{len(scheduler.running)} running, {self._waiting()} waiting, "
-            f"KV cache {self._engine.cache.pool.usage:.1%} in use"
+            f"KV cache {self._engine.cache.pool.usage:.1%} in use, for {self._labels['model_name']}"
         )
 
 

@@ -11,13 +11,16 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plancha.errors import brief
+from plancha.server import page
 from plancha.server.api_keys import ApiKeys
 from plancha.server.bodies import is_json
 from plancha.server.wire import error_response
 
 # Everything else is guarded, so a new route cannot be left open by oversight.
 _OPEN = {("POST", "/ping")} | {
-    (method, path) for method in ("GET", "HEAD") for path in ("/", "/health", "/metrics", "/ping")
+    (method, path)
+    for method in ("GET", "HEAD")
+    for path in (*page.FILES, "/health", "/metrics", "/ping")
 }
 # Nobody can register these. The last two are how containers reach their host's loopback.
 _LOCAL_NAMES = {"localhost", "host.docker.internal", "host.containers.internal"}

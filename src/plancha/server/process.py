@@ -10,7 +10,7 @@ from types import FrameType
 
 import uvicorn
 
-from plancha.server.runner import Runner
+from plancha.server.models import Models
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ def notify_systemd(state: str) -> None:
 class DrainingServer(uvicorn.Server):
     """On SIGTERM it keeps listening, so that probes see it drain. Ctrl-C does not wait."""
 
-    def __init__(self, config: uvicorn.Config, runner: Runner, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, models: Models, drain_seconds: float) -> None:
         super().__init__(config)
-        self._runner = runner
+        self._models = models
         self._drain_seconds = drain_seconds
         self._deadline: float | None = None
 
@@ -44,15 +44,15 @@ class DrainingServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         is_patient = sig == signal.SIGTERM and self._deadline is None
         self._deadline = time.monotonic() + self._drain_seconds * is_patient
-        self._runner.is_draining = True
+        self._models.drain()
         notify_systemd("STOPPING=1")
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _WATCHDOG_TICKS == 0 and not self._runner.trouble:
+        if counter % _WATCHDOG_TICKS == 0 and not self._models.trouble:
             notify_systemd("WATCHDOG=1")
-        if self._deadline is None or (self._runner.admitted and time.monotonic() < self._deadline):
+        if self._deadline is None or (self._models.admitted and time.monotonic() < self._deadline):
             return await super().on_tick(counter)
-        if self._runner.admitted:
-            logger.warning("Shutting down with %d sequences unfinished", self._runner.admitted)
-        self._runner.fail("the server is shutting down")
+        if self._models.admitted:
+            logger.warning("Shutting down with %d sequences unfinished", self._models.admitted)
+        self._models.fail()
         return True

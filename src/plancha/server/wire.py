@@ -12,7 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from plancha.errors import PlanchaError
-from plancha.server.errors import Json, anthropic_error, openai_error, responses_error, tgi_error
+from plancha.server.errors import (
+    Json,
+    anthropic_error,
+    ollama_error,
+    openai_error,
+    responses_error,
+    tgi_error,
+)
 from plancha.server.protocols.reply import Reply
 
 logger = logging.getLogger(__name__)
@@ -22,6 +29,9 @@ T = TypeVar("T")
 # With more, building a response would hold up the event loop.
 _FEW_TOKENS = 256
 _RETRY_SECONDS = 1
+READ = ["GET", "HEAD"]
+LINES_TYPE = "application/x-ndjson"
+_TGI_PATHS = ("/", "/embed", "/generate", "/generate_stream", "/predict")
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -31,13 +41,32 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(_to_json(content), status, headers, "application/json")
 
 
+def json_line(content: Json) -> bytes:
+    return f"{_to_json(content)}\n".encode()
+
+
+async def whole_response(reply: Reply) -> Response:
+    async with aclosing(reply.deltas()) as stream:
+        deltas = [delta async for delta in stream]
+
+    def build() -> Response:
+        content = reply.whole(deltas)
+        return content if isinstance(content, Response) else json_response(content)
+
+    # A prompt counts too, as it may be echoed or scored.
+    tokens = len(deltas) + sum(choice.request.prompt_length for choice in reply.choices)
+    return await reply.service.aside(build) if tokens > _FEW_TOKENS else build()
+
+
 def error_response(path: str, error: Exception) -> Response:
     describe = openai_error
     if path.startswith("/v1/messages"):
         describe = anthropic_error
     elif path.startswith("/v1/responses"):
         describe = responses_error
-    elif path in ("/", "/generate", "/generate_stream"):
+    elif path.startswith("/api/"):
+        describe = ollama_error
+    elif path in _TGI_PATHS:
         describe = tgi_error
     status, content = describe(error)
     response = json_response(content, status)
@@ -54,23 +83,13 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
-        with reply.service.runner.room_for(len(reply.choices)):
+        with reply.service.runner.room_for(reply.places):
             work = self._stream(send) if reply.is_streamed else self._whole(scope, receive, send)
             with suppress(ClientDisconnect):
                 await while_connected(receive, work)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
-        async with aclosing(reply.deltas()) as stream:
-            deltas = [delta async for delta in stream]
-
-        def build() -> Response:
-            content = reply.whole(deltas)
-            return content if isinstance(content, Response) else json_response(content)
-
-        # A prompt counts too, as it may be echoed or scored.
-        tokens = len(deltas) + sum(choice.request.prompt_length for choice in reply.choices)
-        response = await reply.service.aside(build) if tokens > _FEW_TOKENS else build()
+        response = await whole_response(self._reply)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -78,15 +97,13 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         async def keep_alive(seconds: float) -> None:
-            while seconds:
+            while seconds and not self._reply.streams_lines:
                 await asyncio.sleep(seconds)
                 await emit(b": keep-alive\n\n")
 
         reply, ending = self._reply, b""
-        headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
-            (b"cache-control", b"no-cache"),
-        ]
+        kind = LINES_TYPE if reply.streams_lines else "text/event-stream; charset=utf-8"
+        headers = [(b"content-type", kind.encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         pinging = asyncio.create_task(keep_alive(reply.service.options.sse_keep_alive_interval))
         try:
@@ -109,6 +126,8 @@ class Answer(Response):
         await emit(ending + reply.last_frame, more=False)
 
     def _frames(self, events: Iterable[Json]) -> bytes:
+        if self._reply.streams_lines:
+            return b"".join(map(json_line, events))
         is_named = self._reply.names_events
         return "".join(
             (f"event: {event['type']}\n" if is_named else "") + f"data: {_to_json(event)}\n\n"

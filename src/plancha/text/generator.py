@@ -1,7 +1,7 @@
 """The engine with text on both sides: what `LLM`, the server and the terminal all drive."""
 
 from collections import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -11,16 +11,16 @@ from plancha.engine.engine import Engine
 from plancha.engine.inputs import RequestSpec
 from plancha.engine.masks import Constraint, Masks
 from plancha.engine.params import SamplingParams
+from plancha.engine.pooling import PoolingInput
 from plancha.engine.thread import Step
 from plancha.errors import ModelError, PromptTooLongError, RequestError
+from plancha.models.pooler import Pooler
 from plancha.text.choice import Choice, Delta
 from plancha.text.long_text import encode_in_pieces, estimate_excess
 from plancha.text.output_processor import OutputProcessor
-from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
 from plancha.text.vocabulary import Vocabulary
-from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,23 +50,30 @@ class Generator:
         engine: Engine,
         vocabulary: Vocabulary,
         defaults: dict[str, Any],
-        checkpoint: Checkpoint | None = None,
+        config: Mapping[str, Any] | None = None,
         *,
+        pooler: Pooler | ModelError | None = None,
         only_pools: bool = False,
     ) -> None:
         self.engine = engine
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
-        self.template = ChatTemplate(
-            vocabulary.chat_template,
-            vocabulary.special_tokens,
-            tool_source=vocabulary.tool_template,
-        )
+        self.template = vocabulary.template()
         self.defaults = defaults  # the model's own choice of sampling parameters
         self.output_ceiling: int | None = None
-        self.config = checkpoint.config.values if checkpoint else {}
+        self.config = config or {}
         self.only_pools = only_pools
-        self._checkpoint = checkpoint
+        self._pooler = pooler or ModelError("this model gives no embeddings")
+
+    @property
+    def pooler(self) -> Pooler:
+        if isinstance(self._pooler, ModelError):
+            raise ModelError(str(self._pooler))
+        return self._pooler
+
+    @pooler.setter
+    def pooler(self, pooler: Pooler) -> None:
+        self._pooler = pooler
 
     def close(self) -> None:
         if "_grammars" in vars(self):
@@ -103,6 +110,12 @@ class Generator:
             )
         return encode_in_pieces(self.tokenizer, text, add_special_tokens)
 
+    def check_generates(self) -> None:
+        if self.only_pools:
+            raise RequestError(
+                "this model only gives embeddings or scores, and cannot generate", "model"
+            )
+
     def prepare(
         self,
         prompt: Sequence[int],
@@ -117,8 +130,7 @@ class Generator:
         self, prompts: Iterable[Sequence[int]], spec: RequestSpec, form: ReplyForm | None = None
     ) -> list[list[Choice]]:
         """Each prompt's choices. What they have in common is worked out and held once."""
-        if self.only_pools:
-            raise RequestError("this model was loaded for embeddings, and cannot generate")
+        self.check_generates()
         params, groups = spec.params, list(self.engine.inputs.prepare(prompts, spec))
         requests = [request for group in groups for request in group]
         phrases = self._bad_phrases(params.bad_words) if params.bad_words else None
@@ -133,10 +145,10 @@ class Generator:
         return [[Choice(request, self.tokenizer, form) for request in group] for group in groups]
 
     def prepare_pooling(
-        self, prompt: Sequence[int], mean: bool | None = None, **spec: Any
-    ) -> Choice:
-        mean = self._pools_by_mean if mean is None else mean
-        return Choice(self.engine.inputs.prepare_pooling(prompt, mean=mean, **spec), self.tokenizer)
+        self, inputs: Iterable[PoolingInput], modes: Sequence[str], **spec: Any
+    ) -> list[Choice]:
+        requests = self.engine.inputs.prepare_pooling(inputs, modes, **spec)
+        return [Choice(request, self.tokenizer) for request in requests]
 
     def run(self, choices: Sequence[Choice]) -> abc.Generator[Delta, None, None]:
         """Generate until the choices are done, or the caller stops listening."""
@@ -191,10 +203,6 @@ class Generator:
             grammar,
             is_open=form.start == "thinking",
         )
-
-    @cached_property
-    def _pools_by_mean(self) -> bool:
-        return self._checkpoint is not None and self._checkpoint.pools_by_mean()
 
     @cached_property
     def _vocab_size(self) -> int:

@@ -8,9 +8,8 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, process
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, PreTokenizer, Sequence, Split
 
 from plancha.errors import ModelError, brief
+from plancha.text.encoder_tokenizers import SPACE, bert_frame, gguf_unigram, gguf_word_piece
 from plancha.weights.settings import Settings
-
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
 class TokenType(IntEnum):
@@ -86,9 +85,11 @@ _FAMILIES = {
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "minicpm5": _Family((r"\p{N}{1,3}", _by_word("+")), whole_words=True),
+    "modern-bert": _Family(composes=True),
     "pixtral": _TEKKEN,
     "qwen2": _QWEN2,
     "qwen35": _Family((_by_word("", r"\p{L}\p{M}"),), composes=True),
+    "roberta-bpe": _Family(),
     "smaug-bpe": _Family(_LLAMA3.patterns, whole_words=True),
     "smollm": _Family(single_digits=True),
     "tekken": _TEKKEN,
@@ -110,17 +111,20 @@ def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
     pieces = metadata.items("tokenizer.ggml.tokens", str)
     types = metadata.items("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(pieces))
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
-    for key in _UNSUPPORTED:
+    model, starts_with_bos = metadata.text("tokenizer.ggml.model"), True
+    for key in _UNSUPPORTED if model not in ("bert", "t5") else ():
         metadata.expect(f"tokenizer.ggml.{key}", False, [])
-    match metadata.text("tokenizer.ggml.model"):
+    match model:
+        case "bert":
+            tokenizer = gguf_word_piece(metadata, [kind == TokenType.CONTROL for kind in types])
+        case "t5":
+            tokenizer = gguf_unigram(metadata)
         case "gpt2":
             tokenizer, starts_with_bos = _byte_level(metadata, vocabulary)
         case "llama":
             tokenizer = _spelled_out(metadata, vocabulary, _scored_merges(metadata, vocabulary))
-            starts_with_bos = True
         case "gemma4":
             tokenizer = _spelled_out(metadata, vocabulary, _listed_merges(metadata))
-            starts_with_bos = True
         case other:
             raise ModelError(f"{metadata.origin} has an unsupported tokenizer: {brief(other)}")
 
@@ -136,8 +140,12 @@ def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
             )
             for piece, kind in zip(pieces, types, strict=True)
             if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+            and tokenizer.token_to_id(piece) is not None
         ]
     )
+    if model == "bert" or metadata.text("general.architecture", "").endswith("bert"):
+        tokenizer.post_processor = _encoder_frame(metadata)
+        return tokenizer
     template, specials = ["$A"], []
     for role, default, place in (("bos", starts_with_bos, 0), ("eos", False, 2)):
         if metadata.flag(f"tokenizer.ggml.add_{role}_token", default):
@@ -145,6 +153,14 @@ def build_tokenizer(metadata: Settings) -> tokenizers.Tokenizer:
             specials.append((role, metadata.get(f"tokenizer.ggml.{role}_token_id", int)))
     tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
     return tokenizer
+
+
+def _encoder_frame(metadata: Settings) -> processors.PostProcessor:
+    own = metadata.under("tokenizer.ggml.")
+    first = own.get("bos_token_id", int, own.get("cls_token_id", int, 101))
+    last = own.get("seperator_token_id", int, own.get("eos_token_id", int, 102))
+    is_roberta = own.text("model") == "t5" or own.text("pre", "") == "roberta-bpe"
+    return bert_frame(first, last, doubles=is_roberta)
 
 
 def _byte_level(
@@ -204,12 +220,12 @@ def _spelled_out(
     prefixed = metadata.flag("tokenizer.ggml.add_space_prefix", True) and scheme != "never"
     steps: list[normalizers.Normalizer] = [normalizers.NFC()] * metadata.flag(_COMPOSES, False)
     if scheme and prefixed:
-        tokenizer.pre_tokenizer = Metaspace(_SPACE, scheme, split=False)
+        tokenizer.pre_tokenizer = Metaspace(SPACE, scheme, split=False)
     else:
-        steps += [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
+        steps += [normalizers.Prepend(SPACE)] * prefixed + [normalizers.Replace(" ", SPACE)]
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         + [decoders.Strip(" ", left=1)] * prefixed
     )
     return tokenizer

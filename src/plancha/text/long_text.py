@@ -5,7 +5,7 @@ from itertools import islice
 
 from plancha.cooperation import checkpoint
 from plancha.errors import RequestError
-from plancha.text.tokenizer import Tokenizer
+from plancha.text.tokenizer import Frame, Tokenizer
 
 PIECE_CHARACTERS = 32 << 10
 MAX_PIECE_BYTES = 512 << 10
@@ -40,8 +40,8 @@ def encode_in_pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) 
     if len(text) <= PIECE_CHARACTERS:
         return tokenizer.encode(text, add_special_tokens=add_special_tokens)
     _check_unicode(tokenizer, text)
-    tokens, closing = _added_tokens(tokenizer) if add_special_tokens else ([], [])
-    start = 0
+    frame = tokenizer.frame if add_special_tokens else Frame([], [], [])
+    tokens, start = frame.before.copy(), 0
     while start < len(text):
         checkpoint()
         end = _cut(tokenizer, text, start + PIECE_CHARACTERS)
@@ -55,7 +55,7 @@ def encode_in_pieces(tokenizer: Tokenizer, text: str, add_special_tokens: bool) 
             raise RequestError(f"the prompt cannot be tokenized near character {start}", "prompt")
         tokens += following
         start = end
-    return tokens + closing
+    return tokens + frame.after
 
 
 def _check_unicode(tokenizer: Tokenizer, text: str) -> None:
@@ -80,10 +80,3 @@ def _following(tokenizer: Tokenizer, text: str, start: int, end: int) -> list[in
     before = tokenizer.encode(lead, add_special_tokens=False)
     tokens = tokenizer.encode(lead + text[start:end], add_special_tokens=False)
     return tokens[len(before) :] if tokens[: len(before)] == before else None
-
-
-def _added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that go before and after any text."""
-    plain, framed = (tokenizer.encode("a", add_special_tokens=each) for each in (False, True))
-    at = framed.index(plain[0])
-    return framed[:at], framed[at + len(plain) :]

@@ -1,6 +1,9 @@
-"""What generation returns, shaped like vLLM's outputs."""
+"""What the Python API returns, shaped like vLLM's outputs."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from plancha.weights.formats import Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,55 @@ class EmbeddingOutput:
 
 
 @dataclass
-class EmbeddingRequestOutput:
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingOutput:
+    data: Floats  # a vector, or a row for each token
+
+
+Pooled = TypeVar("Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
     request_id: str
-    outputs: EmbeddingOutput
+    outputs: Pooled
     prompt_token_ids: list[int]
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's too, as in `text`
+    logprobs: list[Logprobs]
+    cum_logprob: float
+    text: str
+    finish_reason: str
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # the best first

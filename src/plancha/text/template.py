@@ -106,6 +106,16 @@ class ChatTemplate:
             raise RequestError("the chat template left out the message to continue", "messages")
         return text.rpartition(_CONTINUE_HERE)[0]
 
+    def render_verbatim(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """With no repairs, for a template that is not a chat's, such as a reranker's."""
+        try:
+            return self._run(messages, (), variables)
+        except RequestError:
+            raise
+        except Exception as error:  # a template can raise whatever Python can
+            checkpoint()
+            raise _failure(error) from error
+
     def where_reply_starts(
         self, prompt: str, continued: Message | None
     ) -> Literal["before", "thinking", "answer"]:

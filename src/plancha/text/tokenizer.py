@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import tokenizers
 
@@ -14,6 +16,15 @@ _UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     chr(0x100 + i): bytes([byte]) for i, byte in enumerate(_UNPRINTABLE)
 }
+
+
+class Frame(NamedTuple):
+    """The special tokens that go around a text, or around and between the two of a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    second_type: int | None = None  # how far after the first text a pair's type 1 begins
 
 
 class Tokenizer:
@@ -31,6 +42,25 @@ class Tokenizer:
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    @property
+    def keeps_spacing(self) -> bool:
+        """WordPiece does not, so its tokens cannot be turned back into exact text."""
+        return self._piece_bytes is not _word_piece_bytes
+
+    @cached_property
+    def frame(self) -> Frame:
+        bare, framed = (self.encode("a", add_special_tokens=adds) for adds in (False, True))
+        at = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return Frame(framed[:at], [], framed[at + len(bare) :])
+
+    @cached_property
+    def pair_frame(self) -> Frame:
+        pair = self._backend.encode("a", "a")
+        ids, own = pair.ids, [at for at, added in enumerate(pair.special_tokens_mask) if not added]
+        end, start = own[len(own) // 2 - 1] + 1, own[len(own) // 2]
+        second_type = pair.type_ids.index(1) - end if 1 in pair.type_ids else None
+        return Frame(ids[: own[0]], ids[end:start], ids[own[-1] + 1 :], second_type)
+
     def to_json(self) -> str:
         return str(self._backend.to_str())
 
@@ -45,8 +75,14 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+    def first_tokens(self, text: str, count: int) -> str:
+        """The start of a text that has so many tokens."""
+        self.encode(text)  # to refuse what is not Unicode
+        offsets = self._backend.encode(text, add_special_tokens=False).offsets
+        return text[: offsets[count][0]] if len(offsets) > count else text
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def piece(self, token: int) -> str:
         """A token as the vocabulary spells it. Models may have more ids than their tokenizer."""
@@ -72,7 +108,15 @@ def _choose_spelling(backend: tokenizers.Tokenizer) -> Callable[[str], bytes]:
         return _byte_level_bytes
     if any(step.get("type") in ("Metaspace", "ByteFallback", "Replace") for step in steps):
         return _sentencepiece_bytes
-    raise ModelError("the tokenizer is neither byte-level nor SentencePiece, so is not supported")
+    if any(step.get("type") == "WordPiece" for step in steps):
+        return _word_piece_bytes
+    raise ModelError(
+        "the tokenizer is not byte-level, SentencePiece or WordPiece, so is not supported"
+    )
+
+
+def _word_piece_bytes(piece: str) -> bytes:
+    return (piece[2:] if piece.startswith("##") else f" {piece}").encode()
 
 
 def _byte_level_bytes(piece: str) -> bytes:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import tokenizers
 
 from plancha.errors import ModelError, first_line
+from plancha.text.encoder_tokenizers import from_word_list
 from plancha.text.gguf_tokenizer import build_tokenizer
+from plancha.text.template import ChatTemplate
 from plancha.text.tokenizer import Tokenizer
 from plancha.weights.checkpoint import Checkpoint, FolderCheckpoint, GgufCheckpoint
 from plancha.weights.settings import Settings, read_text
@@ -26,6 +28,9 @@ class Vocabulary:
     special_tokens: dict[str, str]
     chat_template: str | None
     tool_template: str | None = None  # for conversations that offer tools
+
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.chat_template, self.special_tokens, self.tool_template)
 
     def end_tokens(self) -> set[int]:
         token = self.tokenizer.token_id(self.special_tokens.get("eos_token", ""))
@@ -51,9 +56,13 @@ def _from_gguf(metadata: Settings) -> Vocabulary:
 
 
 def _from_folder(checkpoint: FolderCheckpoint) -> Vocabulary:
-    path = checkpoint.require("tokenizer.json")
-    tokenizer = _load(str(path), lambda: tokenizers.Tokenizer.from_str(read_text(path)))
     config = checkpoint.settings("tokenizer_config.json")
+    if not checkpoint.find("tokenizer.json") and (words := checkpoint.find("vocab.txt")):
+        pieces = read_text(words).removesuffix("\n").split("\n")
+        tokenizer = _load(str(words), lambda: from_word_list(pieces, config))
+    else:
+        path = checkpoint.require("tokenizer.json")
+        tokenizer = _load(str(path), lambda: tokenizers.Tokenizer.from_str(read_text(path)))
     named = dict(config.values)
     if "added_tokens_decoder" not in config:  # older files keep them apart
         named |= checkpoint.settings("special_tokens_map.json").values

@@ -51,13 +51,13 @@ class EndpointError(PlanchaError):
         self.may_pass = may_pass  # whether the same call could work later
 
 
-class Endpoint:
-    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+class Server:
+    def __init__(self, url: str, api_key: str | None = None, prefix: str = "/v1") -> None:
         self.url = url
         parts = _parse(url, brief(url))
         if parts.auth:
             raise PlanchaError("give a key with --api-key, and not in the URL")
-        root = (parts.path or "").rstrip("/").removesuffix("/v1") + "/v1"
+        root = (parts.path or "").rstrip("/").removesuffix("/v1") + prefix
         self._prefix = parts._replace(path=root, query=None, fragment=None).url
         self._headers = {"Content-Type": "application/json"}
         if api_key:
@@ -69,40 +69,10 @@ class Endpoint:
             login = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
             address = proxy._replace(auth=None).url
             self._connect = partial(urllib3.ProxyManager, address, proxy_headers=login)
-        self.model, self.context = self._find_model(model)
 
-    def post(self, path: str, body: Json, *, retry: bool = False) -> Any:
-        """Post JSON. With `retry`, a busy or failing server is tried up to four more times."""
-        retries = _RETRIES if retry else None
-        with self._request(path, body | {"model": self.model}, retries) as response:
-            return json.loads(response.read(_MAX_REPLY_BYTES))
-
-    def download(self, path: str) -> bytes:
+    def get(self, path: str) -> Any:
         with self._request(path) as response:
-            return response.read(_MAX_DOWNLOAD_BYTES)
-
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
-        with self._request(path, body | {"model": self.model, "stream": True}) as response:
-            # Unlike the response's own lines, these come as soon as they arrive.
-            lines = io.TextIOWrapper(response, "utf-8", "replace", newline="\n")
-            while line := lines.readline(_MAX_REPLY_BYTES):
-                if line.startswith("data:") and (data := line[5:].strip()).startswith("{"):
-                    if "error" in (event := json.loads(data)):
-                        raise PlanchaError(f"{self.url} failed: {brief(event['error'], 200)}")
-                    yield event
-
-    def _find_model(self, wanted: str | None) -> tuple[str, int | None]:
-        with self._request("/models") as response:
-            listing = json.loads(response.read(_MAX_REPLY_BYTES))
-        match listing:
-            case {"data": [*cards]}:
-                for card in cards:
-                    if isinstance(card, dict) and "id" in card and wanted in (None, card["id"]):
-                        context = card.get("max_model_len")
-                        return card["id"], context if isinstance(context, int) else None
-        if not wanted:
-            raise PlanchaError(f"{self.url} lists no model; name one")
-        return wanted, None
+            return json.loads(response.read(_MAX_REPLY_BYTES))
 
     @contextmanager
     def _request(
@@ -139,6 +109,46 @@ class Endpoint:
             raise EndpointError(
                 f"cannot use {self.url}: {first_line(cause)}", may_pass=True
             ) from error
+
+
+class Endpoint(Server):
+    """One of a server's models. Unless it is named, it is the first that can generate."""
+
+    def __init__(self, url: str, api_key: str | None = None, model: str | None = None) -> None:
+        super().__init__(url, api_key)
+        self.model, self.context = self._find_model(model)
+
+    def post(self, path: str, body: Json, *, retry: bool = False) -> Any:
+        """Post JSON. With `retry`, a busy or failing server is tried up to four more times."""
+        retries = _RETRIES if retry else None
+        with self._request(path, body | {"model": self.model}, retries) as response:
+            return json.loads(response.read(_MAX_REPLY_BYTES))
+
+    def download(self, path: str) -> bytes:
+        with self._request(path) as response:
+            return response.read(_MAX_DOWNLOAD_BYTES)
+
+    def stream(self, path: str, body: Json) -> Iterator[Json]:
+        with self._request(path, body | {"model": self.model, "stream": True}) as response:
+            # Unlike the response's own lines, these come as soon as they arrive.
+            lines = io.TextIOWrapper(response, "utf-8", "replace", newline="\n")
+            while line := lines.readline(_MAX_REPLY_BYTES):
+                if line.startswith("data:") and (data := line[5:].strip()).startswith("{"):
+                    if "error" in (event := json.loads(data)):
+                        raise PlanchaError(f"{self.url} failed: {brief(event['error'], 200)}")
+                    yield event
+
+    def _find_model(self, wanted: str | None) -> tuple[str, int | None]:
+        match self.get("/models"):
+            case {"data": [*cards]}:
+                sound = [card for card in cards if isinstance(card, dict) and "id" in card]
+                for card in sorted(sound, key=lambda card: card.get("can_generate") is False):
+                    if wanted in (None, card["id"]):
+                        context = card.get("max_model_len")
+                        return card["id"], context if isinstance(context, int) else None
+        if not wanted:
+            raise PlanchaError(f"{self.url} lists no model; name one")
+        return wanted, None
 
 
 def _parse(url: str, name: str) -> Url:

@@ -1,6 +1,7 @@
 """Opening a model by its Hub id or link, its folder or its GGUF file."""
 
 from collections.abc import Sequence
+from os import PathLike
 from typing import TYPE_CHECKING
 
 from plancha.errors import ModelError, brief
@@ -17,24 +18,25 @@ if TYPE_CHECKING:
 __all__ = ["Checkpoint", "FolderCheckpoint", "GgufCheckpoint", "open_checkpoint", "open_tokenizer"]
 
 Checkpoint = FolderCheckpoint | GgufCheckpoint
+Cache = str | PathLike[str] | None  # a folder in place of the Hub's usual one
 
 
 def open_checkpoint(
-    model: str, revision: str | None = None, memory: int | None = None
+    model: str, revision: str | None = None, memory: int | None = None, cache: Cache = None
 ) -> Checkpoint:
     """A GGUF file that has more bytes than `memory` is not downloaded."""
-    return _open(model, revision, memory, for_tokenizer=False)
+    return _open(model, revision, memory, cache, for_tokenizer=False)
 
 
-def open_tokenizer(name: str) -> Checkpoint:
+def open_tokenizer(name: str, cache: Cache = None) -> Checkpoint:
     """Like `open_checkpoint`, but a tokenizer.json is enough, and is preferred to GGUF files."""
     if (path := user_path(name)).name == "tokenizer.json" and path.is_file():
         name = str(path.parent)
-    return _open(name, None, None, for_tokenizer=True)
+    return _open(name, None, None, cache, for_tokenizer=True)
 
 
 def _open(
-    model: str, revision: str | None, memory: int | None, *, for_tokenizer: bool
+    model: str, revision: str | None, memory: int | None, cache: Cache, *, for_tokenizer: bool
 ) -> Checkpoint:
     path = user_path(model)
     if path.is_file():
@@ -55,7 +57,7 @@ def _open(
     if path.suffix.lower() == ".gguf" and ":" not in model and not is_link(model):
         raise ModelError(f"{model}: no such file or folder")
     address = HubAddress.parse(model, revision)
-    folder = HubFolder(address)
+    folder = HubFolder(address, user_path(cache) if cache else None)
     is_named_gguf = address.repository.lower().endswith("gguf") and not for_tokenizer
     if address.tag or is_named_gguf or _is_gguf(folder.files(), for_tokenizer):
         name = _choose_gguf(folder, address.tag)

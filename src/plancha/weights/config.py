@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 from plancha.flags import PartConfig, flag, json_object, size, whole
@@ -14,6 +15,9 @@ def size_or_auto(text: str) -> int | None:
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(PartConfig):
     revision: str | None = flag(None, "A branch, tag or commit on the Hub.", default_text="main")
+    download_dir: str | PathLike[str] | None = flag(
+        None, "Where models are kept, in place of `HF_HUB_CACHE`.", default_text="the Hub's cache"
+    )
     tokenizer: str | None = flag(
         None, "Another model, whose tokenizer and chat template to use.", default_text="the model's"
     )
@@ -33,11 +37,7 @@ class ModelConfig(PartConfig):
     )
     runner: str = flag(
         "auto",
-        "`pooling` serves only embeddings, and needs no head.",
+        "`pooling` serves only embeddings and scores. `auto` takes it if a model cannot generate.",
         choices=("auto", "generate", "pooling"),
-        page="http-api.md#embeddings",
+        page="embeddings.md",
     )
-
-    @property
-    def only_pools(self) -> bool:
-        return self.runner == "pooling"

@@ -15,7 +15,9 @@ from plancha.weights.settings import Settings
 _PEEKED_BYTES = 64 << 10
 # Image towers and draft layers are not loaded, so this share of a checkpoint is sure to be.
 _TEXT_SHARE = 0.75
-_TAG = re.compile(r"(?:UD-)?(?:I?Q\d|B?F\d|MXFP)\w*(?=(?:-\d{5}-of-\d{5})?\.gguf$)", re.IGNORECASE)
+QUANT_TAG = re.compile(
+    r"(?:UD-)?(?:I?Q\d|B?F\d|MXFP)\w*(?=(?:-\d{5}-of-\d{5})?\.gguf$)", re.IGNORECASE
+)
 
 
 def check_gguf(folder: RemoteFolder, name: str, memory: int | None) -> None:
@@ -32,9 +34,7 @@ def check_safetensors(
     folder: RemoteFolder, memory: int, bits: int | None, method: str | None
 ) -> None:
     """`bits` are those of a weight, unless the checkpoint is quantised already."""
-    files = [name for name in folder.files() if re.fullmatch(r"model[^/]*\.safetensors", name)]
-    files = ["model.safetensors"] if "model.safetensors" in files else files
-    if not folder.must_fetch(files):
+    if not folder.must_fetch(files := _safetensors(folder)):
         return
 
     def size_with(method: str | None) -> int:
@@ -49,6 +49,19 @@ def check_safetensors(
         raise _too_large(folder.name, size_with(method), memory, remedy)
 
 
+def weight_sizes(folder: RemoteFolder, tag: str) -> dict[str, int]:
+    """Of its safetensors and of each GGUF quant, or of those that the tag names. 0 is not known."""
+    files = folder.files()
+    sizes = {gguf_tag(files, x): _total(folder, split_names(x)) for x in gguf_models(files, tag)}
+    whole = [] if tag else _safetensors(folder)
+    return ({"Safetensors": _total(folder, whole)} if whole else {}) | sizes
+
+
+def _safetensors(folder: RemoteFolder) -> list[str]:
+    files = [name for name in folder.files() if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    return ["model.safetensors"] if "model.safetensors" in files else files
+
+
 def _total(folder: RemoteFolder, files: Sequence[str]) -> int:
     return sum(folder.sizes().get(name, 0) for name in files)
 
@@ -59,11 +72,13 @@ def _fitting_gguf(folder: RemoteFolder, memory: int) -> str | None:
     fitting = [name for name, size in sizes.items() if 0 < size <= memory]
     if not (best := max(fitting, key=sizes.__getitem__, default=None)):
         return None
-    found = _TAG.search(best)
-    is_enough = found and gguf_models(folder.files(), found[0]) == [best]
-    return (
-        f"{folder.name}:{found[0] if found and is_enough else best} ({format_bytes(sizes[best])})"
-    )
+    return f"{folder.name}:{gguf_tag(folder.files(), best)} ({format_bytes(sizes[best])})"
+
+
+def gguf_tag(files: Sequence[str], name: str) -> str:
+    """What names one of a repository's models: its quant, if that is enough."""
+    found = QUANT_TAG.search(name)
+    return found[0] if found and gguf_models(files, found[0]) == [name] else name
 
 
 def _too_large(name: str, size: int, memory: int, remedy: str | None) -> ModelError:

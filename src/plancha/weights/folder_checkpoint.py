@@ -2,24 +2,24 @@
 
 import logging
 import re
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from plancha.errors import ModelError, brief
 from plancha.weights import downloads, mlx, prequantized
-from plancha.weights.folder import Folder, RemoteFolder, UnknownFileError
+from plancha.weights.folder import Folder, RemoteFolder
 from plancha.weights.safetensors_file import read_safetensors
+from plancha.weights.sentence_files import Stage, read_stages
 from plancha.weights.settings import Settings, parse_settings
 from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
-POOLING_FILE = "1_Pooling/config.json"
 _SMALL_FILES = re.compile(
     r"(generation_config|tokenizer|tokenizer_config)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
+_NO_PICKLES = "(pickled .bin and .pt weights are never loaded, as they can run code)"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -60,22 +60,13 @@ class FolderCheckpoint:
         sources = (self.config, self.config.section("text_config"), self.generation_config())
         return {token for source in sources for token in source.items("eos_token_id", int, [])}
 
-    def pools_by_mean(self) -> bool:
-        """Whether sentence-transformers would average the tokens' states, or take the last."""
-        for file in self._folder.files():
-            if step := re.match(r"[1-9]_(?!Pooling/|Normalize/)([A-Z]\w+)/", file):
-                raise ModelError(
-                    f"{self.name} has a {step[1].lower()} layer beside its pooling, "
-                    "which is not supported"
-                )
-        pooling = self.settings(POOLING_FILE)
-        for mode in ("cls_token", "max_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens"):
-            pooling.expect(f"pooling_mode_{mode}", False)
-        pooling.expect("pooling_mode", "mean", "lasttoken")
-        mean = pooling.flag("pooling_mode_mean_tokens", pooling.text("pooling_mode", "") == "mean")
-        if mean:  # sentence-transformers would give the two end to end
-            pooling.expect("pooling_mode_lasttoken", False)
-        return mean
+    def stages(self) -> list[Stage]:
+        return read_stages(self._folder)
+
+    def stage_tensors(self, stage: Stage) -> dict[str, Tensor]:
+        if not (path := self.find(f"{stage.folder}/model.safetensors")):
+            raise ModelError(f"{self.name} has no {stage.folder}/model.safetensors {_NO_PICKLES}")
+        return read_safetensors(path)
 
     def tensors(self) -> dict[str, Tensor]:
         files = self._folder.files()
@@ -86,8 +77,6 @@ class FolderCheckpoint:
         # The small files come before the weights, and no request is left to wait for the Hub.
         for file in filter(_SMALL_FILES.fullmatch, files):
             self.find(file)
-        with suppress(UnknownFileError):  # only embeddings depend on it, and they then fail
-            self.find(POOLING_FILE)
         quantization = _quantization(self.settings("config.json"))
         assemble = mlx.assemble if mlx.is_mlx(quantization) else prequantized.assemble
         tensors = assemble(quantization, self._stored_tensors())
@@ -109,8 +98,7 @@ class FolderCheckpoint:
         homes = self.settings(_INDEX).section("weight_map")
         if not homes.values:
             raise ModelError(
-                f"{self.name} has no model.safetensors, whole or in shards "
-                "(pickled .bin and .pt weights are never loaded, as they can run code)"
+                f"{self.name} has no model.safetensors, whole or in shards {_NO_PICKLES}"
             )
         tensors: dict[str, Tensor] = {}
         for shard in sorted({homes.text(name) for name in homes.values}):

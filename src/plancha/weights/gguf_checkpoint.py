@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from plancha.errors import ModelError, brief
+from plancha.errors import brief
 from plancha.weights.gguf_config import translate_config
 from plancha.weights.gguf_file import read_gguf_model
 from plancha.weights.gguf_model import translate_tensors
+from plancha.weights.gguf_settings import POOLING_MODES
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
@@ -33,7 +34,6 @@ _END_PIECES = {
 }
 _NORMAL_TOKEN = 1
 _SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-_POOLINGS = {0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -81,12 +81,17 @@ class GgufCheckpoint:
             return (declared | {*named.values()}) - {named.get("<|end|>", -1)}
         return declared | {*named.values()}
 
-    def pools_by_mean(self) -> bool:
+    def pooling_mode(self) -> str | None:
+        """In sentence-transformers' words. A classifier's is its head's to say."""
         key = f"{self.metadata.text('general.architecture')}.pooling_type"
-        pooling = _POOLINGS.get(self.metadata.get(key, int, 0), "unknown")
-        if pooling not in ("none", "mean", "last"):
-            raise ModelError(f"{self.name} sets {key} to {pooling}, which is not supported")
-        return pooling == "mean"
+        self.metadata.expect(key, *POOLING_MODES)
+        return POOLING_MODES[self.metadata.get(key, int, 0)]
+
+    def dense_layers(self) -> dict[str, Tensor]:
+        """The tensors of those that follow the pooling."""
+        return {name: each for name, each in self._tensors.items() if name.startswith("dense_")}
 
     def tensors(self) -> dict[str, Tensor]:
-        return translate_tensors(self.metadata, self.config, self._tensors)
+        dense = self.dense_layers()
+        own = {name: each for name, each in self._tensors.items() if name not in dense}
+        return translate_tensors(self.metadata, self.config, own)

@@ -145,7 +145,7 @@ def _windows(own: Settings, family: Family) -> dict[str, Any]:
         case int(period):  # the last layer of each period has none
             layers = range(1, min(own.size("block_count"), MAX_LAYERS) + 1)
             slides = [not period or layer % period for layer in layers]
-        case None if family.model_type in ("gemma3_text", "gpt_oss", "phi3"):
+        case None if family.model_type in ("gemma3_text", "gpt_oss", "modernbert", "phi3"):
             return {"sliding_window": window}
         case None if own.size("attention.sliding_window") >= own.size("context_length"):
             return {"sliding_window": None}

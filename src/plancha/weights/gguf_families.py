@@ -181,8 +181,40 @@ _NEMOTRON_H = Family(
     _state_keys("n_groups", "ssm_state_size", "mamba_num_heads", "conv_kernel") | _SIGMOID_KEYS,
     gguf_settings.nemotron_h,
 )
+_ENCODER_KEYS = {"attention.causal": "", "attention.layer_norm_epsilon": "layer_norm_eps"}
+_BERT = Family(
+    "bert",
+    names={
+        "attn_k": "attention.self.key",
+        "attn_output": "attention.output.dense",
+        "attn_output_norm": "attention.output.LayerNorm",
+        "attn_q": "attention.self.query",
+        "attn_qkv": "attention.self.qkv",
+        "attn_v": "attention.self.value",
+        "cls": "pooler.dense",
+        "cls.output": "classifier",
+        "ffn_down": "output.dense",
+        "ffn_up": "intermediate.dense",
+        "layer_output_norm": "output.LayerNorm",
+        "position_embd": "embeddings.position_embeddings",
+        "token_embd": "embeddings.word_embeddings",
+        "token_embd_norm": "embeddings.LayerNorm",
+        "token_types": "embeddings.token_type_embeddings",
+    },
+    keys=_ENCODER_KEYS,
+    derive=gguf_settings.bert,
+    layers="encoder.layer",
+)
+_GEMMA3 = Family(
+    "gemma3_text",
+    {"norm_weights_include_one": True},
+    _GEMMA_NAMES,
+    {"rope.freq_base_swa": "rope_local_base_freq"},
+    gguf_settings.gemma3,
+)
 
 _FAMILIES = {
+    "bert": _BERT,
     "deepseek2": Family(
         "deepseek_v3",
         _SIGMOID_DEFAULTS | {"first_k_dense_replace": 0},
@@ -208,13 +240,14 @@ _FAMILIES = {
         },
         gguf_settings.deepseek,
     ),
-    "gemma3": Family(
-        "gemma3_text",
-        {"norm_weights_include_one": True},
-        _GEMMA_NAMES,
-        {"rope.freq_base_swa": "rope_local_base_freq"},
-        gguf_settings.gemma3,
+    "gemma-embedding": replace(
+        _GEMMA3,
+        config=_GEMMA3.config | {"use_bidirectional_attention": True},
+        keys=_GEMMA3.keys
+        | {f"dense_{at}_feat_{side}": "" for at in (2, 3) for side in ("in", "out")}
+        | {"attention.causal": ""},
     ),
+    "gemma3": _GEMMA3,
     "gemma4": Family(
         "gemma4_text",
         names=_GEMMA_NAMES
@@ -317,8 +350,48 @@ _FAMILIES = {
         derive=gguf_settings.ministral3,
         pairs_adjacent=True,
     ),
+    "modern-bert": Family(
+        "modernbert",
+        names={
+            "attn_norm": "attn_norm",
+            "attn_output": "attn.Wo",
+            "attn_qkv": "attn.Wqkv",
+            "cls": "head.dense",
+            "cls.norm": "head.norm",
+            "cls.output": "classifier",
+            "ffn_down": "mlp.Wo",
+            "ffn_norm": "mlp_norm",
+            "ffn_up": "mlp.Wi",
+            "output_norm": "final_norm",
+            "token_embd": "embeddings.tok_embeddings",
+            "token_embd_norm": "embeddings.norm",
+        },
+        keys=_ENCODER_KEYS
+        | {
+            "attention.sliding_window": "local_attention",
+            "hidden_activation": "hidden_act",
+            "rope.freq_base": "global_rope_theta",
+            "rope.freq_base_swa": "local_rope_theta",
+        },
+        derive=gguf_settings.modern_bert,
+        layers="layers",
+    ),
     "nemotron_h": _NEMOTRON_H,
     "nemotron_h_moe": _NEMOTRON_H,
+    "nomic-bert": replace(
+        _BERT,
+        model_type="nomic_bert",
+        names=_BERT.names
+        | _mlp("mlp", "", ("fc12", "fc11", "fc2"))
+        | {f"attn_{role}": f"self_attn.{role}_proj" for role in "qkv"}
+        | {
+            "attn_output": "attn.out_proj",
+            "attn_output_norm": "norm1",
+            "attn_qkv": "attn.Wqkv",
+            "layer_output_norm": "norm2",
+        },
+        layers="encoder.layers",
+    ),
     "olmo2": Family(
         "olmo3",
         names={"post_ffw_norm": "post_feedforward_layernorm"},
@@ -327,7 +400,7 @@ _FAMILIES = {
     ),
     "phi3": Family("phi3", names={"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Family("qwen2"),
-    "qwen3": Family("qwen3"),
+    "qwen3": Family("qwen3", names={"cls.output": "score"}, derive=gguf_settings.classifier),
     "qwen35": _QWEN35,
     "qwen35moe": replace(_QWEN35, model_type="qwen3_5_moe_text"),
     "qwen3moe": Family("qwen3_moe", {"norm_topk_prob": True}),

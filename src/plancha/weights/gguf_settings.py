@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from plancha.errors import ModelError
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
 
 _GEMMA3_27B_LAYERS = 62
 MAX_LAYERS = 4096
+POOLING_MODES = {0: None, 1: "mean", 2: "cls", 3: "lasttoken", 4: None}
 GRANITE_KEYS = {
     "attention.scale": "attention_multiplier",
     "embedding_scale": "embedding_multiplier",
@@ -176,3 +178,37 @@ def deepseek(header: Header) -> dict[str, Any]:
 def olmo3(header: Header) -> dict[str, Any]:
     header.keys.expect("rope.freq_base_swa", header.keys.values.get("rope.freq_base"))
     return {}
+
+
+def classifier(header: Header) -> dict[str, Any]:
+    if "cls.output.weight" not in header.tensors:
+        return {}
+    labels = header.keys.items("classifier.output_labels", str, [])
+    return {
+        "architectures": ["ForSequenceClassification"],
+        "id2label": {str(at): label for at, label in enumerate(labels)},
+    }
+
+
+def bert(header: Header) -> dict[str, Any]:
+    """RoBERTa's unused positions were cut off. DistilBERT is known by having no token types."""
+    types = header.tensors.get("token_types.weight")
+    if "cls.output.weight" in header.tensors and "cls.weight" not in header.tensors:
+        raise ModelError(
+            f"{header.keys.origin} has lost the first layer of its classifier in conversion, "
+            "so its scores would be wrong; serve the model's safetensors instead"
+        )
+    own = {"type_vocab_size": types.rows if types else 0}
+    return classifier(header) | own | {"pooler_activation": "tanh" if types else "relu"}
+
+
+def modern_bert(header: Header) -> dict[str, Any]:
+    keys = header.keys
+    keys.expect("classifier.pooling_type", 1, 2)
+    return classifier(header) | {
+        "classifier_activation": keys.text("classifier.activation", "gelu"),
+        "classifier_pooling": POOLING_MODES[keys.get("classifier.pooling_type", int, 1)],
+        "global_attn_every_n_layers": keys.size("attention.sliding_window_pattern", 3),
+        "layer_types": None,  # here the first of each period is global, not the last
+        "rope_parameters": None,
+    }

@@ -7,8 +7,9 @@ is absent only if the Hub has said so. One that merely cannot be fetched is an e
 import glob
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,15 @@ _LARGE_FILE_BYTES = 32 << 20
 # Few models have these, and few programs ask for them, so a whole cache may say nothing of them.
 _RARE_FILES = ("additional_chat_templates/", "special_tokens_map.json")
 
+# Hears a file's name, the bytes that have come, and its size.
+on_download: ContextVar[Callable[[str, int, int], object] | None] = ContextVar(
+    "on_download", default=None
+)
+
 
 class HubFolder:
-    def __init__(self, address: HubAddress) -> None:
+    def __init__(self, address: HubAddress, cache: Path | None = None) -> None:
+        self._cache = cache
         self._repository, self._revision = address.repository, address.revision or None
         self._prefix = address.folder and f"{address.folder}/"
         self.name = f"{self._repository}/{address.folder}".rstrip("/")
@@ -49,7 +56,9 @@ class HubFolder:
 
     def find(self, filename: str) -> Path | None:
         path = self._prefix + filename
-        cached = hub.try_to_load_from_cache(self._repository, path, revision=self._commit)
+        cached = hub.try_to_load_from_cache(
+            self._repository, path, self._cache, revision=self._commit
+        )
         if cached is not None:  # the cache also remembers some files as absent
             return Path(cached) if isinstance(cached, str) else None
         if self._listing is not None:
@@ -118,7 +127,9 @@ class HubFolder:
 
     def _resolve(self) -> str:
         with self._asking("its latest commit"):
-            return hub.resolve_revision(self._repository, revision=self._revision).resolved
+            return hub.resolve_revision(
+                self._repository, revision=self._revision, cache_dir=self._cache
+            ).resolved
 
     @cached_property
     def _listing(self) -> list[str] | None:
@@ -133,6 +144,7 @@ class HubFolder:
                     hub.snapshot_download(
                         self._repository,
                         revision=commit,
+                        cache_dir=self._cache,
                         allow_patterns=glob.escape(cached[0]),
                         tqdm_class=_NoBar,
                     )
@@ -150,7 +162,9 @@ class HubFolder:
 
     def _cached_listing(self) -> list[str] | None:
         try:
-            tree = hub.get_cached_repo_tree(self._repository, revision=self._commit)
+            tree = hub.get_cached_repo_tree(
+                self._repository, revision=self._commit, cache_dir=self._cache
+            )
         except errors.CachedRepoTreeNotFoundError:
             return None
         return [file.path for file in tree]
@@ -168,7 +182,11 @@ class HubFolder:
     def _snapshot(self, revision: str | None) -> Path | None:
         try:
             folder = hub.snapshot_download(
-                self._repository, revision=revision, local_files_only=True, ignore_patterns="*"
+                self._repository,
+                revision=revision,
+                cache_dir=self._cache,
+                local_files_only=True,
+                ignore_patterns="*",
             )
         except errors.LocalEntryNotFoundError:
             return None
@@ -193,6 +211,7 @@ class HubFolder:
             self._serves_files = type(error) is errors.RemoteEntryNotFoundError
 
     def _download(self, path: str, revision: str | None) -> Path:
+        report = on_download.get()
         with self._asking(path, ", or for another process's lock on it in the cache") as notice:
 
             class Bar(tqdm):  # the client makes one when the bytes begin to come
@@ -202,9 +221,21 @@ class HubFolder:
                     if (total or 0) > _LARGE_FILE_BYTES and not is_second:
                         logger.info("Downloading %s (%s)", path, format_bytes(total or 0))
                     super().__init__(total=total, **options)  # type: ignore[no-untyped-call]
+                    self._size, self._done = (
+                        0 if is_second else total or 0,
+                        options.get("initial", 0),
+                    )
+
+                def update(self, n: float | None = 1) -> Any:
+                    self._done += int(n or 0)
+                    if report and self._size:
+                        report(path, self._done, self._size)
+                    return super().update(n)
 
             return Path(
-                hub.hf_hub_download(self._repository, path, revision=revision, tqdm_class=Bar)
+                hub.hf_hub_download(
+                    self._repository, path, revision=revision, cache_dir=self._cache, tqdm_class=Bar
+                )
             )
 
     @contextmanager

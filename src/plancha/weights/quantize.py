@@ -28,11 +28,15 @@ _NEAREST_E2M1 = np.abs((np.arange(33)[:, None] + 0.5) / 4 - E2M1[:8]).argmin(1).
 _PIECE_VALUES = 1 << 18  # that stay in the cache through all the passes over them
 
 
-def quantize(tensor: Tensor, method: str, *, is_vocabulary: bool) -> Tensor:
+def check_unquantised(tensor: Tensor) -> None:
     if tensor.format.is_quantised:
         raise ModelError(
             f"the model is already quantised ({tensor.format.name}); leave out --quantization"
         )
+
+
+def quantize(tensor: Tensor, method: str, *, is_vocabulary: bool) -> Tensor:
+    check_unquantised(tensor)
     return recode(tensor, METHODS[method][is_vocabulary])
 
 

@@ -72,6 +72,9 @@ class Settings:
     def section(self, key: str) -> "Settings":
         return Settings(f"{self.origin}'s {key}", self.get(key, dict, {}))
 
+    def sections(self, key: str) -> list["Settings"]:
+        return [Settings(self.origin, each) for each in self.items(key, dict)]
+
     def under(self, prefix: str) -> "Settings":
         keys = [key for key in self.values if key.startswith(prefix)]
         return Settings(self.origin, {key.removeprefix(prefix): self.values[key] for key in keys})
@@ -95,7 +98,8 @@ class Settings:
         return ModelError(f"{self.origin}: {key} must be {expected}, not {found}")
 
 
-def parse_settings(origin: str, content: bytes) -> Settings:
+def parse_settings(origin: str, content: bytes, key: str | None = None) -> Settings:
+    """With a key, the whole file is that key's value."""
     try:
         # From bytes, it copes with a BOM and with UTF-16.
         values = json.loads(content, parse_float=_plain_number)
@@ -103,6 +107,7 @@ def parse_settings(origin: str, content: bytes) -> Settings:
         json.dumps(values, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{origin} is not valid JSON: {first_line(error)}") from error
+    values = {key: values} if key else values
     if not isinstance(values, dict):
         raise ModelError(f"{origin} must hold a JSON object")
     return Settings(origin, values)

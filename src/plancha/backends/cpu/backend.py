@@ -12,7 +12,7 @@ import numpy as np
 
 from plancha import machine, topology
 from plancha._native import Adapter, Program, Threads
-from plancha.backends.batch import Batch, Chunk, LowRank, Sample
+from plancha.backends.batch import Batch, Chunk, LowRank, Sample, hidden_samples
 from plancha.backends.cpu.kernels import Call, Callback
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
 from plancha.backends.cpu.packing import pack_matrices, padded
@@ -81,12 +81,15 @@ class CpuBackend:
         self._calls = [plan.kernels[type(node)](node) for node in graph.nodes]
         if graph.logits:
             self._calls.append(Call("sample", (graph.logits,)))
+        elif graph.is_encoder:
+            self._calls.append(Call("finish", ()))
+        self._is_encoder = graph.is_encoder
         self._max_tokens = max_tokens
         self._allowed_threads = threads
         self._cores = topology.read_cores()
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
-        self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, -1)
+        self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, self.page_bytes)
         slow_bytes = pages * plan.kv.slow_page_bytes
         slow = (
             reserve_on_disk(slow_bytes, slow_folder, "lower kv_disk_bytes")
@@ -120,8 +123,11 @@ class CpuBackend:
 
     def run(self, batch: Batch) -> list[Sample]:
         started = time.perf_counter()
-        results = zip(batch.logits_requests, self._program.run(batch), strict=True)
+        samples = self._program.run(batch)
         self.last_seconds = time.perf_counter() - started
+        if self._is_encoder:
+            return hidden_samples(batch, self._hidden)
+        results = zip(batch.logits_requests, samples, strict=True)
         return [
             Sample._make((*result, self._hidden[row].copy() if wanted.hidden else None))
             for row, (wanted, result) in enumerate(results)

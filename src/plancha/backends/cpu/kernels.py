@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plancha._native import Finish
+from plancha._native import PANEL, Finish
 from plancha.backends.cpu import kv_plan, state_plan
 from plancha.backends.cpu.packing import padded
 from plancha.graph import nodes
@@ -106,6 +106,14 @@ def _attend_again(node: kv_plan.PagedAttendAgain) -> Call:
     return Call("attend_again", (node.queries, node.cache, *rule, node.out))
 
 
+def _attend_bidirectionally(node: nodes.AttendBidirectionally) -> Call:
+    rule, biases = node.attention, np.empty(0, np.float32)
+    if rule.biases is not None:
+        biases = np.pad(rule.biases, [(0, 0), (0, PANEL)]).ravel()
+    settings = rule.head_dim, rule.scale, rule.window or _NO_WINDOW, biases
+    return Call("attend_bidirectionally", (*node.inputs, *settings, node.out))
+
+
 def _project_heads(node: nodes.ProjectHeads) -> Call:
     return Call("project_heads", (node.x, tuple(node.weights), node.weights[0].columns, node.out))
 
@@ -130,6 +138,7 @@ def _weights(layer: Linear) -> tuple[Tensor, Floats | None]:
 
 KERNELS: dict[type[Node], Kernel] = {
     nodes.Embed: _embed,
+    nodes.EmbedSegments: lambda node: Call("embed_segments", (node.table, node.out)),
     nodes.TokenNumbers: lambda node: Call("token_numbers", (node.out,)),
     nodes.EmbedNgrams: _embed_ngrams,
     nodes.Add: lambda node: _row_op("add", node),
@@ -150,6 +159,7 @@ KERNELS: dict[type[Node], Kernel] = {
     kv_plan.PagedChooseKeys: _choose_keys,
     kv_plan.PagedAttend: _attend,
     kv_plan.PagedAttendAgain: _attend_again,
+    nodes.AttendBidirectionally: _attend_bidirectionally,
     state_plan.PagedConvolve: _convolve,
     state_plan.PagedRecur: _recur,
     nodes.Select: lambda node: Call("select", (tuple(zip(node.xs, node.out, strict=True)),)),

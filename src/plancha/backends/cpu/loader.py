@@ -4,12 +4,12 @@ import logging
 
 from plancha import machine, topology
 from plancha._native import instruction_sets
-from plancha.backends.config import DeviceConfig
+from plancha.backends.config import ENCODER_STEP_TOKENS, DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.packing import packed_bytes
 from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
-from plancha.backends.sizing import Needs, Room, log_memory, size_pool
+from plancha.backends.sizing import Needs, Room, context_of, log_memory, size_pool
 from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError, brief
 from plancha.files import user_path
@@ -24,6 +24,7 @@ def capabilities(device: DeviceConfig) -> Feature:
     provides = [
         FromBackend.ALL_HEADS,
         FromBackend.ATTENTION_SCORES,
+        FromBackend.ENCODERS,
         FromBackend.FITTED_CODING,
         FromBackend.MAPPED_WEIGHTS,
         FromBackend.NATIVE_KERNELS,
@@ -41,26 +42,14 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     device, target = workload.device, neighbours.target
     instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
     threads = device.threads or topology.default_threads()
-    plan = CpuPlan(record(model.network), workload.layout)
-    activations = plan.activation_bytes(workload.step_tokens)
-    sparse = sum(map(packed_bytes, plan.sparse_matrices))
-    mapped = sparse if device.offload_dir else 0
-    if device.offload_dir and not mapped:
-        raise ModelError("offload_dir needs a model with experts or large embeddings")
-    needs = Needs(
-        plan.weight_bytes - mapped,
-        plan.page_bytes,
-        plan.kv.slow_page_bytes,
-        activations,
-        plan.state.pages,
-        sparse - mapped,
-    )
+    plan, needs = plan_for(model, workload)
+    step_tokens, rows = _step_size(model, workload)
     room = Room(machine.available_memory(), neighbours.reserved_bytes)
     pages, context = size_pool(model.network.max_positions, plan.kv.windows, needs, room, workload)
     backend = CpuBackend(
         plan,
         pages=pages,
-        max_tokens=workload.step_tokens,
+        max_tokens=rows,
         threads=threads,
         instruction_set=instruction_set,
         # A schedule sets the number of threads, so a draft model takes its target's.
@@ -72,12 +61,36 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
     log_memory(needs, (matrix.format.name for matrix in plan.matrices), backend, context)
-    if mapped:
+    if mapped := plan.weight_bytes - needs.weight_bytes:
         logger.info("Mapped: %s more of weights, in %s", format_bytes(mapped), device.offload_dir)
     if needs.slow_page_bytes:
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)
-    return LoadedBackend(backend, context, workload.step_tokens, backend.kv_bytes, backend.kv_bytes)
+    return LoadedBackend(backend, context, step_tokens, backend.kv_bytes, backend.kv_bytes)
+
+
+def plan_for(model: LoadedModel, workload: Workload) -> tuple[CpuPlan, Needs]:
+    plan, folder = CpuPlan(record(model.network), workload.layout), workload.device.offload_dir
+    sparse = sum(map(packed_bytes, plan.sparse_matrices))
+    mapped = sparse if folder else 0
+    if folder and not mapped:
+        raise ModelError("offload_dir needs a model with experts or large embeddings")
+    return plan, Needs(
+        plan.weight_bytes - mapped,
+        plan.page_bytes,
+        plan.kv.slow_page_bytes,
+        plan.activation_bytes(_step_size(model, workload)[1]),
+        plan.state.pages,
+        sparse - mapped,
+    )
+
+
+def _step_size(model: LoadedModel, workload: Workload) -> tuple[int, int]:
+    """A step's budget of tokens, and the most that it can have, as an encoder's may overrun."""
+    if not model.is_encoder:
+        return workload.step_tokens, workload.step_tokens
+    budget = workload.max_num_batched_tokens or ENCODER_STEP_TOKENS
+    return budget, budget + context_of(model.network.max_positions, workload)
 
 
 def choose_instruction_set(wanted: str | None, usable: list[str]) -> str:

@@ -36,7 +36,6 @@ class BlockBody(PromptBody, SamplingFields):
 
 def count_prompt(service: Service, chat: ChatBody, *, must_fit: bool = False) -> int:
     checkpoint()
-    service.model_name(chat.model)
     _, prompt = render(service, chat)
     special = chat.add_special_tokens
     return len(service.generator.encode(prompt, add_special_tokens=special, must_fit=must_fit))

@@ -11,12 +11,12 @@ from plancha.server.protocols.prompts import list_prompts, prepare_all
 from plancha.server.protocols.reply import clamped
 from plancha.server.protocols.reply_size import check_echo
 from plancha.server.protocols.schemas import CompletionBody
-from plancha.server.protocols.truncation import Prompt
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
 from plancha.text.detokenizer import Detokenizer
 from plancha.text.outputs import Logprobs
 from plancha.text.tokenizer import Tokenizer
+from plancha.text.truncation import Prompt
 
 # A token, where its text begins, and its scores.
 Scored = tuple[int, int, Logprobs | None]

@@ -7,14 +7,15 @@ from typing import Any
 from plancha.address import Address
 from plancha.engine.inputs import RequestSpec
 from plancha.engine.params import SamplingParams, logprob_count
-from plancha.errors import RequestError, brief
-from plancha.server.beam_search import CANDIDATES_PER_BEAM
+from plancha.errors import RequestError, brief, naming_index
 from plancha.server.protocols.schemas import ChatBody, Conversation, GenerationBody
-from plancha.server.protocols.truncation import Prompt, encode_all
+from plancha.server.protocols.truncation import encode_all
 from plancha.server.service import Service
+from plancha.text.beams import CANDIDATES_PER_BEAM
 from plancha.text.choice import Choice
 from plancha.text.template import ChatTemplate
 from plancha.text.tools import Function, ReplyForm, read_functions
+from plancha.text.truncation import Prompt
 
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_MESSAGES = 16_384
@@ -32,16 +33,18 @@ _NOT_WITH_BEAMS = (
 )
 
 
-def list_prompts(prompt: object, field: str, copies: int = 1) -> list[Any]:
+def list_prompts(
+    prompt: object, field: str, copies: int = 1, most: int = MAX_SEQUENCES
+) -> list[Any]:
     if not isinstance(prompt, str | list):
         raise RequestError(f"{field} must be text, token ids, or a list of either", field)
     is_batch = (
         isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt)
     )
     prompts = list(prompt) if is_batch else [prompt]
-    if len(prompts) * copies > MAX_SEQUENCES:
+    if len(prompts) * copies > most:
         raise RequestError(
-            f"{len(prompts)} prompts times n={copies} is over {MAX_SEQUENCES} sequences", field
+            f"{len(prompts)} prompts times n={copies} is over {most} sequences", field
         )
     return prompts
 
@@ -58,9 +61,12 @@ def prepare_all(
     adapter, transfer = service.adapter(body.model), body.kv_transfer_params
     output = 1 if params.max_tokens is None else params.max_tokens
     # Each is encoded as it is asked for, so that a bad one is refused before the rest are read.
-    encoded, kept = tee(encode_all(service, body, prompts, output=output, copies=params.n))
     spec = RequestSpec(params, adapter, body.cache_salt, body.priority)
-    groups = service.generator.prepare_all((each.tokens for each in encoded), spec, form)
+    with naming_index(len(prompts) > 1) as numbered:
+        encoded, kept = tee(
+            encode_all(service, body, numbered(prompts), output=output, copies=params.n)
+        )
+        groups = service.generator.prepare_all((each.tokens for each in encoded), spec, form)
     for choice in chain.from_iterable(groups):
         choice.request.is_handed_on = bool(transfer.do_remote_decode)
         if transfer.remote_host and transfer.remote_port:
@@ -120,6 +126,7 @@ def prepare_chat(
     service: Service, body: ChatBody, offered: Sequence[dict[str, Any]] | None = None
 ) -> list[Choice]:
     """A chat's choices. `offered` are the callable tools, if not those that the template lists."""
+    service.generator.check_generates()
     engine = service.generator.engine
     logprob_count("top_logprobs", body.top_logprobs, engine.vocab_size, engine.inputs.max_logprobs)
     if body.top_logprobs and not body.logprobs:

@@ -25,14 +25,20 @@ _QUIET_TOKENS = 64
 class Reply(ABC):
     names_events: ClassVar[bool] = False  # by their `type`
     last_frame: ClassVar[bytes] = b""
+    streams_lines: ClassVar[bool] = False  # of JSON, in place of server-sent events
 
     def __init__(self, service: Service, body: PromptBody, choices: Sequence[Choice]) -> None:
         self.service = service
         self.body = body
         self.choices = choices
-        self.model = service.model_name(body.model)
+        self.model = body.model or service.offer.name
         self.id = body.request_id or uuid.uuid4().hex
         self.is_streamed = isinstance(body, GenerationBody) and body.stream
+
+    @property
+    def places(self) -> int:
+        """That it takes in the queue."""
+        return len(self.choices)
 
     def deltas(self) -> AsyncGenerator[Delta, None]:
         if isinstance(self.body, GenerationBody) and self.body.use_beam_search:

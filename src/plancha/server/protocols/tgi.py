@@ -70,7 +70,7 @@ class GenerateReply(Reply):
             given.do_sample or given.top_k or given.top_p or given.temperature not in (None, 1)
         )
         fields = given.model_dump(exclude={"grammar"}) | {
-            "model": given.adapter_id,
+            "model": body.model,
             "prompt": body.inputs,
             "stream": body.stream if stream is None else stream,
             "max_tokens": given.max_new_tokens,

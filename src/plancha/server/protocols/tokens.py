@@ -8,7 +8,6 @@ from plancha.errors import RequestError
 from plancha.server.errors import Json
 from plancha.server.protocols.prompts import render
 from plancha.server.protocols.schemas import Body, Conversation
-from plancha.server.protocols.truncation import added_tokens
 from plancha.server.service import Service
 
 
@@ -25,7 +24,6 @@ class DetokenizeBody(Body):
 
 def tokenize(service: Service, body: TokenizeBody) -> Json:
     generator, is_chat = service.generator, "messages" in body.model_fields_set
-    service.model_name(body.model)
     if is_chat == (body.prompt is not None):
         raise RequestError("give either prompt or messages", "prompt")
     text = render(service, body)[1] if body.prompt is None else body.prompt
@@ -42,7 +40,6 @@ def tokenize(service: Service, body: TokenizeBody) -> Json:
 
 def detokenize(service: Service, body: DetokenizeBody) -> Json:
     generator = service.generator
-    service.model_name(body.model)
     return {
         "prompt": generator.tokenizer.decode(
             generator.engine.inputs.checked_ids(body.tokens, "tokens")
@@ -53,12 +50,12 @@ def detokenize(service: Service, body: DetokenizeBody) -> Json:
 def tokenizer_info(service: Service) -> Json:
     """The tokenizer as it is served, in the words of a tokenizer_config.json."""
     generator = service.generator
-    before, after = added_tokens(generator.tokenizer)
+    frame = generator.tokenizer.frame
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",  # transformers' for any tokenizer.json
         **generator.vocabulary.special_tokens,
-        "add_bos_token": bool(before),
-        "add_eos_token": bool(after),
+        "add_bos_token": bool(frame.before),
+        "add_eos_token": bool(frame.after),
         "model_max_length": generator.engine.max_model_len,
         "chat_template": generator.template.source,
     }

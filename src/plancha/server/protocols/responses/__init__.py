@@ -1,6 +1,6 @@
 """OpenAI's /v1/responses."""
 
 from plancha.server.protocols.responses.reply import ResponsesReply
-from plancha.server.protocols.responses.request import ResponsesBody, count_tokens, store_of
+from plancha.server.protocols.responses.request import ResponsesBody, count_tokens, required
 
-__all__ = ["ResponsesBody", "ResponsesReply", "count_tokens", "store_of"]
+__all__ = ["ResponsesBody", "ResponsesReply", "count_tokens", "required"]

@@ -115,16 +115,16 @@ def count_tokens(service: Service, body: ResponsesBody) -> Json:
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
-def store_of(service: Service) -> ResponseStore:
-    if not service.responses:
+def required(store: ResponseStore | None) -> ResponseStore:
+    if not store:
         raise NotFoundError("responses are kept only with --enable-responses-store", "response_id")
-    return service.responses
+    return store
 
 
 def _inputs(service: Service, body: ResponsesBody) -> list[Json]:
     items: list[Json] = []
     if body.previous_response_id:
-        previous, earlier = store_of(service).get(body.previous_response_id)
+        previous, earlier = required(service.responses).get(body.previous_response_id)
         items = [*earlier, *previous["output"]]
     if isinstance(body.input, str):
         return [*items, {"role": "user", "content": body.input}]
@@ -135,7 +135,7 @@ def _inputs(service: Service, body: ResponsesBody) -> list[Json]:
             if key in referenced:  # or a small body could ask for any amount of memory
                 raise RequestError(f"the item {brief(key)} is referred to twice", "input")
             referenced.add(key)
-            item = store_of(service).get_item(key)
+            item = required(service.responses).get_item(key)
         items.append(item)
     if not items:
         raise RequestError("input must not be empty", "input")

@@ -1,0 +1,1 @@
+"""Models in the caller's own process, with vLLM's interfaces."""

@@ -1,0 +1,1 @@
+"""Where scripts that were written for vLLM look for `LoRARequest`."""

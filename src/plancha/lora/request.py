@@ -1,0 +1,3 @@
+from plancha.engine.adapters import LoRARequest
+
+__all__ = ["LoRARequest"]

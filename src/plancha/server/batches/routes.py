@@ -1,0 +1,150 @@
+"""OpenAI's /v1/files and /v1/batches."""
+
+import asyncio
+import shutil
+from collections.abc import Iterable
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.types import Message
+
+from plancha.errors import RequestError, brief
+from plancha.progress import format_bytes
+from plancha.server import bodies as limits
+from plancha.server.batches.jobs import CONTENT, Batches
+from plancha.server.batches.lines import ENDPOINTS
+from plancha.server.bodies import Bodies
+from plancha.server.errors import Json, NotFoundError, UnavailableError
+from plancha.server.wire import json_response
+
+MAX_FILE_BYTES = 200 << 20  # as at OpenAI
+_MAX_UPLOADS = 8
+# An upload may not take the last of the disk, on which results have still to be written.
+_SPARE_DISK_BYTES = 256 << 20
+_Short = Annotated[str, Field(max_length=512)]
+
+
+class BatchBody(BaseModel):
+    input_file_id: str
+    endpoint: str
+    completion_window: Literal["24h"] = "24h"
+    metadata: dict[_Short, _Short] | None = Field(None, max_length=16)
+    output_expires_after: None = Field(None, exclude=True)
+
+
+class Paging(BaseModel):
+    after: str | None = None
+    limit: int = Field(20, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str | None = None
+
+    def page(self, records: Iterable[Json]) -> Json:
+        is_rising = self.order == "asc"
+        kept = [
+            each
+            for each in sorted(records, key=lambda each: each["id"], reverse=not is_rising)
+            if self.purpose in (None, each.get("purpose"))
+            and (
+                not self.after
+                or (each["id"] > self.after if is_rising else each["id"] < self.after)
+            )
+        ]
+        data = kept[: self.limit]
+        ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {}
+        return {"object": "list", "data": data, "has_more": len(kept) > len(data)} | ends
+
+
+def add_batch_routes(app: FastAPI, batches: Batches | None, bodies: Bodies) -> None:
+    uploads = asyncio.Semaphore(_MAX_UPLOADS)
+
+    def store() -> Batches:
+        if not batches:
+            raise NotFoundError("files and batches are served only with --batch-dir")
+        return batches
+
+    @app.post("/v1/files")
+    async def upload(request: Request) -> Response:
+        store().files.check_room()
+        size = int(request.headers.get("content-length", 0))
+        _check_size(size)
+        if uploads.locked() or shutil.disk_usage(store().folder).free < size + _SPARE_DISK_BYTES:
+            raise UnavailableError("there is no room for an upload now")
+        async with uploads, _bounded(request).form(max_files=1, max_fields=8) as form:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise RequestError("the form must have a file", "file")
+            if form.get("purpose") != "batch":
+                raise RequestError(
+                    f"purpose must be batch, not {brief(form.get('purpose'))}", "purpose"
+                )
+            if any(key.startswith("expires_after") for key in form):
+                raise RequestError("expires_after is not supported", "expires_after")
+            pieces = iter(partial(file.file.read, 1 << 20), b"")
+            return json_response(
+                await store().add_file((file.filename or "")[:255], "batch", pieces)
+            )
+
+    @app.get("/v1/files")
+    async def files(request: Request) -> Response:
+        paging = Paging.model_validate({"limit": 10_000, **request.query_params})
+        return json_response(paging.page(store().files.by_id.values()))
+
+    @app.get("/v1/files/{key}")
+    async def file(key: str) -> Response:
+        return json_response(store().files.get(key))
+
+    @app.get("/v1/files/{key}/content")
+    async def content(key: str) -> Response:
+        path = store().files.path(store().files.get(key)["id"], CONTENT)
+        headers = {"x-content-type-options": "nosniff"}
+        return FileResponse(path, media_type="application/octet-stream", headers=headers)
+
+    @app.delete("/v1/files/{key}")
+    async def delete(key: str) -> Response:
+        store().delete_file(key)
+        return json_response({"id": key, "object": "file", "deleted": True})
+
+    @app.post("/v1/batches")
+    async def create(request: Request) -> Response:
+        create = store().create
+        if (body := BatchBody.model_validate(await bodies.json(request))).endpoint not in ENDPOINTS:
+            raise RequestError(f"endpoint must be one of {', '.join(ENDPOINTS)}", "endpoint")
+        return json_response(create(body.model_dump()))
+
+    @app.get("/v1/batches")
+    async def listing(request: Request) -> Response:
+        paging = Paging.model_validate({**request.query_params})
+        return json_response(paging.page(store().records.by_id.values()))
+
+    @app.get("/v1/batches/{key}")
+    async def batch(key: str) -> Response:
+        return json_response(store().records.get(key))
+
+    @app.post("/v1/batches/{key}/cancel")
+    async def cancel(key: str) -> Response:
+        return json_response(store().cancel(key))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise HTTPException(413, f"an upload may have at most {format_bytes(MAX_FILE_BYTES)}")
+
+
+def _bounded(request: Request) -> Request:
+    """The same request, with limits on its body's size and on its pauses."""
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        try:
+            message = await asyncio.wait_for(request.receive(), limits.IDLE_SECONDS)
+        except TimeoutError:
+            raise HTTPException(408, "the upload has stalled", {"connection": "close"}) from None
+        _check_size(size := size + len(message.get("body", b"")))
+        return message
+
+    return Request(request.scope, receive)
