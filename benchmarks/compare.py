@@ -49,21 +49,30 @@ def running(*command: object, **options: object) -> Iterator[subprocess.Popen[st
 
 
 @contextmanager
-def endpoint(*command: object) -> Iterator[Endpoint]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def listening(*command: object, probe: Callable[[str], object] = Endpoint) -> Iterator[tuple]:
+    """A server's address and process id, once `probe` no longer fails on it."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with running(*command, "--host", "127.0.0.1", "--port", port, **quiet) as process:
         while True:
             try:
-                found = Endpoint(f"127.0.0.1:{port}")
-                found.post("/completions", {"prompt": "a", "max_tokens": 1})
+                probe(f"127.0.0.1:{port}")
                 break
             except PlanchaError:
                 if process.poll() is not None:
                     sys.exit(f"This would not start: {' '.join(map(str, command))}")
                 time.sleep(0.02)
-        yield found
+        yield f"127.0.0.1:{port}", process.pid
+
+
+@contextmanager
+def endpoint(*command: object) -> Iterator[Endpoint]:
+    def complete(address: str) -> None:
+        Endpoint(address).post("/completions", {"prompt": "a", "max_tokens": 1})
+
+    with listening(*command, probe=complete) as (address, _):
+        yield Endpoint(address)
 
 
 def rates(found: Endpoint, bodies: list[Json]) -> Json:

@@ -102,7 +102,7 @@ def test_python_names():
 def url(tiny_model):
     switches = ["--enable-dev-routes", "--enable-tokenizer-info-endpoint"]
     switches += ["--allow-runtime-lora-updating", "--speculative-config.method", "ngram"]
-    with launched(tiny_model, *switches) as (url, _, _):
+    with launched(tiny_model, *switches, "--memory-budget", "2G") as (url, _, _):
         yield url
 
 

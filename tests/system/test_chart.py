@@ -123,7 +123,7 @@ def test_the_rendered_watch_compares_a_server_with_its_baseline():
             wait_until(lambda: 'compared{workload="all"} 2' in httpx.get(metrics).text)
 
 
-@pytest.mark.parametrize("name", [*(each for each in VARIANTS if each != "watched"), "awkward"])
+@pytest.mark.parametrize("name", [*sorted(VARIANTS.keys() - {"watched", "search"}), "awkward"])
 def test_the_rendered_arguments_start_a_server_that_passes_its_probes(tiny_model, name):
     for deployment in render(
         VARIANTS.get(name, AWKWARD) | {"model": str(tiny_model)}, "Deployment"
@@ -142,6 +142,30 @@ def test_the_rendered_arguments_start_a_server_that_passes_its_probes(tiny_model
                 wait_until(lambda probe=container[kind], at=ports: probe_passes(probe, at))
             url = f"http://127.0.0.1:{ports['8000']}/v1/completions"
             assert httpx.post(url, json={"prompt": "a"}, headers={"x-api-key": "k"}).is_success
+
+
+def test_a_pod_serves_each_of_models_with_its_own_flags(tiny_model, tmp_path):
+    own = {"model": str(tiny_model), "served-model-name": "007", "max-model-len": 64}
+    [files], [deployment] = (
+        render({"models": [str(tiny_model), own]}, kind) for kind in ("ConfigMap", "Deployment")
+    )
+    pod = deployment["spec"]["template"]["spec"]
+    [container] = pod["containers"]
+    volume, mount = pod["volumes"][-1], container["volumeMounts"][-1]
+    assert (volume["name"], volume["configMap"]["name"]) == (
+        mount["name"],
+        files["metadata"]["name"],
+    )
+    for name, text in files["data"].items():
+        (tmp_path / name).write_text(text)
+    here = {mount["mountPath"]: str(tmp_path), "0.0.0.0": "127.0.0.1", "=8000": f"={free_port()}"}
+    flags = [re.sub("|".join(here), lambda at: here[at[0]], each) for each in container["args"]]
+    with running(*PLANCHA, "serve", *flags):
+        url = f"http://127.0.0.1:{here['=8000'][1:]}/v1/models"
+        wait_until(lambda: answers_ok(url))
+        first, second = httpx.get(url).json()["data"]
+    assert (first["id"], second["id"], second["max_model_len"]) == (str(tiny_model), "007", 64)
+    assert first["max_model_len"] > 64
 
 
 def test_no_rule_of_the_network_policy_admits_everyone():
@@ -200,6 +224,8 @@ def test_each_pool_scales_by_itself():
         ({"rollingUpdate": {"maxSurge": 0}}, "maxUnavailable"),
         ({"autoscaling": {"kind": "vpa"}}, "kind"),
         ({"peers": {"enabled": True}}, "need secrets.peerKey"),
+        ({"models": ["a"], "grpc": {"enabled": True}}, "for one model"),
+        ({"models": [{"quantization": "q8"}]}, "model"),
         ({"secrets": {"peerKey": "short"}}, "peerKey"),
         ({"secrets": {"existingSecret": "mine", "apiKey": "k"}}, "not both"),
         ({"disaggregation": {"prefill": {"model": "other"}}}, "model"),

@@ -1,5 +1,7 @@
 # A Hub id, or a path on the cache volume.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
+# Several in place of that one, in each pod. An item is a name, or `model` and that model's own flags.
+models: []
 # More flags for `plancha serve`.
 args: []
 env: []

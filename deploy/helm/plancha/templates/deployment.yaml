@@ -3,6 +3,19 @@
 {{- if and $hasPeers (not .Values.secrets.peerKey) (not .Values.secrets.existingSecret) }}
 {{- fail "peers and disaggregation need secrets.peerKey, or secrets.existingSecret" }}
 {{- end }}
+{{- if and .Values.models (or $hasPeers $hasGrpc .Values.kvEvents.enabled) }}
+{{- fail "gRPC, peers, disaggregation and kvEvents are for one model, so set model and not models" }}
+{{- end }}
+{{- with .Values.models }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "plancha.name" $ }}-models
+  labels: {{- include "plancha.labels" $ | nindent 4 }}
+data:
+  models.yaml: {{ toJson (dict "models" .) | quote }}
+{{- end }}
 {{- range $role, $pool := include "plancha.pools" . | fromYaml }}
 {{- $limits := .resources.limits | default dict }}
 {{- if .gpu.enabled }}
@@ -34,6 +47,9 @@ spec:
         {{- with .podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations:
         checksum/secrets: {{ toJson .secrets | sha256sum | quote }}
+        {{- with .models }}
+        checksum/models: {{ toJson . | sha256sum | quote }}
+        {{- end }}
         {{- if .monitoring.scrapeAnnotations }}
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
@@ -70,7 +86,7 @@ spec:
           image: {{ printf "%s:%s" .image.repository (.image.tag | default $.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .image.pullPolicy }}
           args:
-            - {{ .model | quote }}
+            - {{ empty .models | ternary .model "--config=/etc/plancha/models.yaml" | quote }}
             - --host=0.0.0.0
             - --port=8000
             - --max-num-seqs={{ int .maxNumSeqs }}
@@ -134,6 +150,9 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
+            {{- if .models }}
+            - {name: models, mountPath: /etc/plancha, readOnly: true}
+            {{- end }}
       volumes:
         - name: cache
           {{- if or .cache.existingClaim .cache.persistent }}
@@ -143,4 +162,7 @@ spec:
           emptyDir: {sizeLimit: {{ .cache.size | quote }}}
           {{- end }}
         - {name: tmp, emptyDir: {}}
+        {{- if .models }}
+        - {name: models, configMap: {name: {{ include "plancha.name" $ }}-models}}
+        {{- end }}
 {{- end }}
