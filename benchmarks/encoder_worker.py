@@ -20,7 +20,7 @@ Network = Callable[[Feed], np.ndarray]
 
 _INPUTS = ["input_ids", "attention_mask"]
 # Of sizes from 128 to 2,048, batches of about this many tokens were the fastest.
-_BATCH_TOKENS = 256
+_BATCH_TOKENS = 512
 
 
 class States(torch.nn.Module):

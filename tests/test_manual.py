@@ -66,7 +66,7 @@ def is_another_server_s(flag):
 
 
 def test_commands_and_the_flags_that_they_are_shown_with():
-    lines = re.findall(r"(?:^|`|bin/)plancha ((?:[a-z]+ ?)+)([^`#\n]*)", MANUAL, re.MULTILINE)
+    lines = re.findall(r"(?:^|`|bin/)plancha ((?:[a-z][a-z-]* ?)+)([^`#\n]*)", MANUAL, re.MULTILINE)
     assert len(lines) > 30
     for words, rest in lines:
         path = tuple(words.split())

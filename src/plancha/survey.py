@@ -24,8 +24,8 @@ from plancha.weights.checkpoint import Cache, GgufCheckpoint
 LEAST_CONTEXT = 4096
 # A cache for more whole contexts than this would seldom be used, and would crowd out other models.
 _MOST_CONTEXTS = 16
-# What a tokenizer takes for each of its tokens. Measured: 0.2 KB with WordPiece, up to 1 KB with
-# BPE, and 1.2 KB with Unigram.
+# What a tokenizer takes for each of its tokens. Measured: 0.3 KB with WordPiece, 0.4 KB with BPE
+# but up to 1.3 KB while it loads, and 1.2 KB with Unigram.
 _TOKEN_BYTES = 1280
 
 

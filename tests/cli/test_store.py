@@ -1,6 +1,7 @@
 """`plancha pull`, `list`, `show`, `rm` and `ps`, and `chat` with a server."""
 
 import os
+import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +11,7 @@ from plancha.cli import plancha
 from tests.support.agents import agent
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import Hub
-from tests.support.servers import offering
+from tests.support.servers import PLANCHA, offering
 from tests.support.stores import add_to_ollama, files_of
 
 
@@ -112,3 +113,13 @@ def test_chat_talks_to_a_server_and_knows_its_commands():
         )
         with pytest.raises(PlanchaError, match="cannot be set on a running server"):
             run("chat", "--url", url, "-q", "q8")
+
+
+def test_a_fresh_process_finds_the_hub_s_cache(hub, tmp_path):
+    """The Hub's client imports its own modules lazily, which this process would hide."""
+    run("pull", "org/chat")
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    for command in ["list"], ["rm", "org/chat"]:
+        assert "org/chat" in subprocess.check_output(
+            [*PLANCHA, *command], env=environment, text=True
+        )

@@ -53,10 +53,11 @@ def loaded(url):
     return [each["name"] for each in httpx.get(f"{url}/api/ps").json()["models"]]
 
 
-def test_models_load_on_first_use_and_the_least_recently_used_is_freed(for_two):
-    with offering(*for_two) as (url, models):
+@pytest.mark.parametrize(("named", "at_first"), [("", ""), ("abc", "ab")])
+def test_models_load_on_first_use_and_the_least_recently_used_is_freed(for_two, named, at_first):
+    with offering(*named, *for_two) as (url, models):
         assert [each["id"] for each in httpx.get(f"{url}/v1/models").json()["data"]] == [*"abc"]
-        assert loaded(url) == []
+        assert loaded(url) == [*at_first]
         for name in "aba":
             complete(url, name)
         backend = weakref.ref(models.slots[1].service.generator.engine.backend)

@@ -27,7 +27,7 @@ def rm(models: tuple[str, ...], download_dir: str | None, models_dir: str | None
 
 
 def _remove(name: str, download_dir: str | None, models_dir: str | None) -> int:
-    import huggingface_hub as hub
+    from huggingface_hub import constants, scan_cache_dir
 
     from plancha.weights.catalog import local_models, matching
 
@@ -40,8 +40,8 @@ def _remove(name: str, download_dir: str | None, models_dir: str | None) -> int:
             else f"it is {model.path}"
         )
         raise PlanchaError(f"{name} is not in the Hub's cache, so it is left alone; {remedy}")
-    root = user_path(download_dir or hub.constants.HF_HUB_CACHE)
-    cache = hub.scan_cache_dir(root) if root.is_dir() else None
+    root = user_path(download_dir or constants.HF_HUB_CACHE)
+    cache = scan_cache_dir(root) if root.is_dir() else None
     repository = model.name.partition(":")[0] if model else name
     own = [
         x

@@ -93,8 +93,7 @@ class Models:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for service in self.services:
-            service.runner.start()
+        self.residency.start()
         try:
             yield
         finally:

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # Of the budget that a model found on disk leaves, the share that is offered for its KV cache.
 _KV_SHARE = 0.25
+_LINGERING_SECONDS = (0, 0.01, 0.1, 0.5)
 
 
 @dataclass(eq=False)
@@ -128,6 +130,11 @@ class Residency:
                 slot.keep_alive, lambda: self._spawn(self._unload_if_idle(slot, slot.last_used))
             )
 
+    def start(self) -> None:
+        for slot in self.loaded:
+            assert slot.service
+            slot.service.runner.start()
+
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -190,9 +197,16 @@ class Residency:
 
         def close() -> None:
             services[0].runner.stop()
+            backend = weakref.ref(services[0].generator.engine.backend)
             self._runtime.unload(services.pop().generator)
             gc.unfreeze()  # or a model that was loaded at start-up would never be collected
-            release_memory()
+            # A request that has just ended, or whose client has left, may hold it a little longer.
+            for pause in _LINGERING_SECONDS:
+                time.sleep(pause)
+                release_memory()
+                if not backend():
+                    return
+            logger.warning("%s is still held, so its memory is freed late", slot.offer.name)
 
         await asyncio.to_thread(close)
         logger.info("Unloaded %s", slot.offer.name)

@@ -93,9 +93,9 @@ def _in_folder(root: Path) -> Iterator[LocalModel]:
 
 
 def _in_hub_cache(cache: Cache) -> Iterator[LocalModel]:
-    import huggingface_hub as hub
+    from huggingface_hub import constants, errors, get_cached_repo_tree
 
-    root = user_path(cache or hub.constants.HF_HUB_CACHE)
+    root = user_path(cache or constants.HF_HUB_CACHE)
     for reference in sorted(root.glob("models--*/refs/main")):
         with suppress(OSError, ValueError):
             repository = reference.parents[1].name.removeprefix("models--").replace("--", "/")
@@ -103,8 +103,8 @@ def _in_hub_cache(cache: Cache) -> Iterator[LocalModel]:
             snapshot = reference.parents[1] / "snapshots" / commit
             paths = (path for path in snapshot.rglob("*") if path.is_file())
             files = listed = [path.relative_to(snapshot).as_posix() for path in paths]
-            with suppress(hub.errors.CachedRepoTreeNotFoundError):
-                tree = hub.get_cached_repo_tree(repository, revision=commit, cache_dir=root)
+            with suppress(errors.CachedRepoTreeNotFoundError):
+                tree = get_cached_repo_tree(repository, revision=commit, cache_dir=root)
                 listed = [each.path for each in tree]
             for name in gguf_models(files, ""):
                 yield from _gguf(f"{repository}:{gguf_tag(listed, name)}", snapshot / name, "hub")
