@@ -168,7 +168,8 @@ def test_the_public_names_import_without_heavy_libraries():
 
 
 def test_vllms_idle_options_are_let_through(tiny_model, caplog):
-    LLM(tiny_model, enable_lora=True, tensor_parallel_size=1)
+    llm = LLM(tiny_model, enable_lora=True, tensor_parallel_size=1, max_loras=1, max_cpu_loras=2)
+    assert llm._generator.engine.adapters.capacity == 2
     assert "enable_lora has no effect" in caplog.text
 
 

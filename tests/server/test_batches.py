@@ -245,3 +245,13 @@ def test_a_journal_from_a_later_release_is_left_alone(tmp_path):
     with pytest.raises(PlanchaError, match="later release"):
         Journal(path, {})
     assert path.read_text() == later
+
+
+def test_a_batch_takes_its_models_from_a_config_file(tiny_model, tiny_embedder, tmp_path):
+    models = [str(tiny_model), {"model": str(tiny_embedder), "served-model-name": "own"}]
+    request = {"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}
+    config, source, output = (tmp_path / name for name in ("config", "in", "out"))
+    config.write_text(json.dumps({"models": models}))
+    source.write_text(json.dumps(request))
+    run_batch("--config", config, "-i", source, "-o", output)
+    assert json.loads(output.read_text())["response"]["body"]["model"] == "own"

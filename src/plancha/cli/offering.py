@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -93,7 +94,9 @@ def open_models(names: Sequence[str], entries: Sequence[str], options: dict[str,
 
 def _parse_entry(entry: str) -> tuple[str, dict[str, Any]]:
     parent = click.get_current_context()
-    context = parent.command.make_context(parent.info_name, json.loads(entry), parent.parent)
+    command = copy(parent.command)
+    command.params = [each for each in command.params if not each.required]
+    context = command.make_context(parent.info_name, json.loads(entry), parent.parent)
     own = {
         name: value
         for name, value in context.params.items()

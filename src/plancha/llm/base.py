@@ -71,6 +71,8 @@ class Model:
         for name in options.keys() & _IDLE_OPTIONS:
             logger.warning("%s has no effect in Plancha", name)
             del options[name]
+        if kept := options.pop("max_cpu_loras", None):  # vLLM's max_loras is for one batch
+            options["max_loras"] = kept
         self._lease = _Lease(os.fspath(model), Config.of(**options))
         self._on_drop = weakref.finalize(self, self._lease.end_when_dropped)
         self._on_drop.atexit = False
