@@ -72,7 +72,8 @@ def test_commands_and_the_flags_that_they_are_shown_with():
         path = tuple(words.split())
         path = path[: 1 + isinstance(COMMANDS.get(path[:1]), click.Group)]
         assert path in COMMANDS
-        assert flags_in(rest) <= flags_of(COMMANDS[path]), words + rest
+        unknown = flags_in(rest) - flags_of(COMMANDS[path])
+        assert unknown <= ({"--config"} if path == ("serve",) else set()), words + rest
 
 
 def test_flags():
@@ -103,6 +104,7 @@ def url(tiny_model):
     switches = ["--enable-dev-routes", "--enable-tokenizer-info-endpoint"]
     switches += ["--allow-runtime-lora-updating", "--speculative-config.method", "ngram"]
     with launched(tiny_model, *switches, "--memory-budget", "2G") as (url, _, _):
+        httpx.post(f"{url}/v1/completions", json={"prompt": "a"})  # for the metrics by key
         yield url
 
 

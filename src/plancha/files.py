@@ -18,7 +18,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
+def write_atomically(
+    path: Path, content: bytes | Iterable[bytes], *, keeps_access: bool = False
+) -> None:
+    """With `keeps_access`, whoever could read the old file can read the new."""
     target = path.resolve()  # so that a link stays a link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -26,6 +29,10 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
         with (path if is_special else draft).open("wb") as file:
             file.writelines([content] if isinstance(content, bytes) else content)
         if not is_special:
+            if keeps_access and target.exists():
+                old = target.stat()
+                draft.chmod(old.st_mode)
+                os.chown(draft, -1 if os.geteuid() else old.st_uid, old.st_gid)
             draft.replace(target)
     except OSError as error:
         raise PlanchaError(f"cannot write {path}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""Command lines written for vLLM, SGLang and TGI."""
+"""Command lines written for vLLM, SGLang, TGI and llama-server."""
 
 import os
 import re
@@ -63,6 +63,17 @@ def parsed(line):
             "m --pooler-config.seq_pooling_type MEAN --pooler-config.use_activation false",
             {"pooler_config": {"pooling_type": "MEAN", "normalize": False}},
         ),
+        (
+            "-m m -c 8192 -np 4 -t 2 -a a,b --temp 0.6 --top-k 20 -fa on -ngl 99 --jinja --no-mmap",
+            {
+                "max_model_len": 8192,
+                "max_num_seqs": 4,
+                "threads": 2,
+                "served_model_name": ("a", "b"),
+            }
+            | {"override_generation_config": {"temperature": 0.6, "top_k": 20}},
+        ),
+        ("-hf m -c 0 -t -1 -fa -n -1", {"max_model_len": None, "override_generation_config": {}}),
         ("m --task embed", {"runner": "pooling"}),
         (
             "--model-path m --context-length 4096 --mem-fraction-static 0.8 "
@@ -102,7 +113,8 @@ def test_a_flag_without_effect_gets_one_warning(caplog):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--data-parallel-size 2", "--kv-transfer-config {}", "--max-total-tokens 9"]
+    "flags",
+    ["--data-parallel-size 2", "--kv-transfer-config {}", "--max-total-tokens 9", "-ctk q8_0"],
 )
 def test_a_flag_that_cannot_be_honoured_is_an_error(flags):
     with pytest.raises(PlanchaError, match=flags.split()[0]):
@@ -174,6 +186,8 @@ def test_the_manual_lists_every_flag():
         other_servers.FIXED_SETTINGS,
         other_servers.IDLE_SWITCHES,
         other_servers.IDLE_SETTINGS,
+        other_servers.MODEL_FLAGS,
+        other_servers.llama.REPLACED,
     ]
     own = {parameter.name.replace("_", "-") for parameter in serve.params} - {"models", "entries"}
     listed = {name.removeprefix("no-") for name in re.findall(r"`--?([a-z-]+)", manual)}

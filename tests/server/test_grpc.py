@@ -12,6 +12,7 @@ from smg_grpc_proto import vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import common_pb2
 
 from plancha import LLM, SamplingParams
+from tests.support.keys import add_key
 from tests.support.models import byte_ids, byte_tokenizer
 from tests.support.servers import launched, wait_until
 
@@ -129,3 +130,25 @@ def test_abort_cancel_and_drain(small_model):
         assert list(draining)[-1].complete.completion_tokens == 30
         endless.cancel()
         assert process.wait(30) == 0
+
+
+def test_named_keys_have_their_limits_and_their_own_requests(tiny_model, tmp_path):
+    path = tmp_path / "keys"
+    limited, other, barred = (
+        list(add_key(path, *words.split()).items())
+        for words in ("a --concurrency 1", "b", "c --model other")
+    )
+    with launched(tiny_model, "--grpc", "--keys-file", path, "--enable-log-requests") as found:
+        engine, _ = connect(found[0])
+        body = {
+            "request_id": "mine",
+            "stream": True,
+            "sampling_params": ENDLESS | {"n": 64, "max_tokens": 1000},
+        }
+        next(stream := generate(engine, limited, **body))
+        engine.Abort(messages.AbortRequest(request_ids=["mine"]), metadata=other)
+        assert status(lambda: list(generate(engine, limited))) == "RESOURCE_EXHAUSTED"
+        assert status(lambda: list(generate(engine, barred))) == "PERMISSION_DENIED"
+        stream.cancel()
+        line = next(line for line in found[1].stderr if "id=mine" in line)
+        assert "key=a method=GRPC" in line and "outcome=aborted sequences=64" in line

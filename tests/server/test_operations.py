@@ -14,6 +14,7 @@ import pytest
 
 from plancha.server import metrics
 from tests.server.test_lifecycle import ENDLESS, send
+from tests.support.keys import write_certificate
 from tests.support.models import byte_ids
 from tests.support.scripted import scripted_generator
 from tests.support.servers import free_port, launched, scrape, serving, wait_until
@@ -215,23 +216,7 @@ def test_a_request_that_outlasts_the_shutdown_timeout_is_told(small_model):
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls(tiny_model, tmp_path):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-keyout",
-            key,
-            "-out",
-            certificate,
-            *subject,
-        ],
-        check=True,
-    )
+    write_certificate(key, certificate)
     with launched(tiny_model, "--ssl-keyfile", key, "--ssl-certfile", certificate) as (url, *_):
         assert url.startswith("https:")
         assert complete(url, verify=ssl.create_default_context(cafile=certificate)).is_success

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
+from plancha.engine.fair_scheduler import FairScheduler
 from plancha.engine.policies import ByPriority
-from plancha.engine.scheduler import Scheduler
 from plancha.kv.host import HostStore
 from plancha.kv.manager import KvCacheManager
 from plancha.kv.page_table import NO_PAGE
@@ -42,9 +42,9 @@ class Simulation:
         tiers = Tiers(None, host=HostStore(host_pages, self)) if host_pages else None
         self.cache = KvCacheManager(self.pool, windows, tiers=tiers)
         self.policy = policy or ByPriority()
-        self.scheduler = Scheduler(self.cache, max_sequences, self.policy.rank)
+        self.scheduler = FairScheduler(self.cache, max_sequences, self.policy.rank)
         self.memory, self.host = [[None] * PAGE for _ in range(pages)], {}
-        self.computed = 0
+        self.computed, self.clients = 0, set()
 
     def offload(self, page, slot):
         self.host[slot] = self.memory[page].copy()
@@ -57,11 +57,14 @@ class Simulation:
 
     def step(self, budget):
         scheduler = self.scheduler
-        plan = scheduler.schedule(budget)
+        plan = scheduler.schedule(budget, scheduler.max_sequences)
         wait([load.future for load in scheduler.loading.values()])
         spent = sum(end - each.computed for each, end in plan.ends.items())
-        assert spent == budget - plan.budget <= budget
-        assert len(scheduler.running) + len(scheduler.loading) <= scheduler.max_sequences
+        self.clients |= {each.client for each in (*scheduler.running, *scheduler.waiting)}
+        assert spent <= budget and len(plan.ends) <= scheduler.max_sequences
+        if len(self.clients) < 2:
+            assert spent == budget - plan.budget
+            assert len(scheduler.running) + len(scheduler.loading) <= scheduler.max_sequences
         self.computed += spent
         for source, target in plan.page_copies:
             self.memory[target] = self.memory[source].copy()

@@ -118,3 +118,13 @@ def test_every_query_has_data_under_load(alerts, tmp_path):
             finally:
                 done.set()
         assert [each.result() for each in load] == [None] * 5
+
+
+def test_promtool_finds_no_fault_in_the_metrics_but_the_colons_of_vllm_s_names():
+    with serving(scripted_generator([50])) as url:
+        httpx.post(f"{url}/v1/completions", json={"prompt": "a"}).raise_for_status()
+        text = httpx.get(f"{url}/metrics").text
+    command = ["promtool", "check", "metrics"]
+    said = subprocess.run(command, input=text, text=True, capture_output=True).stderr.splitlines()
+    others = [line for line in said if "should not contain ':'" not in line]
+    assert said and [line for line in others if not line.startswith("vllm:")] == []

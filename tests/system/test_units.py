@@ -18,14 +18,14 @@ pytestmark = needs("systemd-analyze")
 @pytest.fixture
 def folder(tmp_path):
     """The units, as on a machine that has Plancha and Docker."""
-    for unit in UNITS.glob("*.service"):
+    for unit in UNITS.glob("plancha*.s*"):
         text = unit.read_text().replace("/opt/plancha/bin", str(Path(sys.executable).parent))
         (tmp_path / unit.name).write_text(text)
     (tmp_path / "docker.service").write_text(f"[Service]\nExecStart={shutil.which('true')}\n")
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["plancha.service", "plancha-container.service"])
+@pytest.mark.parametrize("name", ["plancha.service", "plancha.socket", "plancha-container.service"])
 def test_systemd_finds_no_fault(folder, name):
     result = subprocess.run(["systemd-analyze", "verify", folder / name], capture_output=True)
     assert (result.returncode, result.stderr) == (0, b"")

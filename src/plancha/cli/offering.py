@@ -119,6 +119,8 @@ def _offer(
     from plancha.server.offers import Offer
 
     settings = server_config(name, options)
+    if settings.keys_file and options["scheduling_policy"] == "slo":
+        raise PlanchaError("--keys-file shares by weight, so it cannot go with the policy slo")
     own = {key: value for key, value in options.items() if not hasattr(settings, key)}
     template = {key: own.pop(key) for key in ("chat_template", "chat_template_date")}
     ceiling = own.pop("max_model_len") if is_ceiling else None

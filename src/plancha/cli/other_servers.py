@@ -1,4 +1,4 @@
-"""Rewriting a command line for vLLM, SGLang or TGI as one for `plancha serve`."""
+"""Rewriting a command line for vLLM, SGLang, TGI or llama-server as one for `plancha serve`."""
 
 import json
 import logging
@@ -10,14 +10,15 @@ from typing import Any
 
 import click
 
+from plancha.cli import llama_server_flags as llama
 from plancha.errors import PlanchaError
 
 logger = logging.getLogger(__name__)
 
 Flag = tuple[str, list[str]]  # a name without its dashes, and the words up to the next flag
 
-MODEL_FLAGS = ("model", "model-path", "model-id")
-RENAMED = {
+MODEL_FLAGS = ("model", "model-path", "model-id", *llama.MODEL_FLAGS)
+RENAMED = llama.RENAMED | {
     "chunked-prefill-size": "max-num-batched-tokens",
     "context-length": "max-model-len",
     "cors-allow-origin": "allowed-origins",
@@ -74,6 +75,7 @@ RENAMED = {
 }
 # These change nothing here, so each gets a warning.
 IDLE_SWITCHES = (
+    *llama.IDLE_SWITCHES,
     "async-scheduling",
     "disable-frontend-multiprocessing",
     "disable-custom-all-reduce",
@@ -93,9 +95,11 @@ IDLE_SWITCHES = (
     "trust-remote-code",
 )
 IDLE_SETTINGS = (
+    *llama.IDLE_SETTINGS,
     "attention-backend",
     "block-size",
     "chat-template-content-format",
+    "collect-detailed-traces",
     "compilation-config",
     "cuda-graphs",
     "cuda-memory-fraction",
@@ -169,12 +173,20 @@ def translate(arguments: Sequence[str], options: Sequence[click.Option]) -> list
         flags = [flag for flag in filed if flag[0] not in given] + flags
 
     given = {name for name, _ in flags}
+    for name in given & llama.REPLACED.keys():
+        raise PlanchaError(
+            f"in place of llama-server's {_dashed(name)}, use {llama.REPLACED[name]}"
+        )
+    for name, words in flags[:]:
+        if words[:1] == [llama.UNSET.get(name)]:
+            flags.remove((name, words))
+            positionals += words[1:]
     if "kv-transfer-config" in given and not given & {"kv-peers", "kv-peer-address"}:
         raise PlanchaError(
             "in place of --kv-transfer-config, give a prefill server --kv-peer-address, "
             "and a decode server --kv-peers"
         )
-    is_named = positionals or entries or given & {"model", "model-path"}
+    is_named = positionals or entries or given & {*MODEL_FLAGS} - {"model-id"}
     if is_tgi := "model-id" in given or (not is_named and "MODEL_ID" in os.environ):
         flags = [flag for flag in _tgi_environment() if flag[0] not in given] + flags
     flags = _gather_dotted(
@@ -240,7 +252,7 @@ def _split(arguments: Sequence[str]) -> tuple[list[str], list[Flag]]:
 def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
     name, words = flag
     if name.removeprefix("no-") in IDLE_SWITCHES or (name in IDLE_SETTINGS and words):
-        logger.warning("--%s has no effect in Plancha", name)
+        logger.warning("%s has no effect in Plancha", _dashed(name))
         return words[name in IDLE_SETTINGS :]
     if name in FIXED_SETTINGS:
         if not words or words[0].lower() not in FIXED_SETTINGS[name]:
@@ -257,7 +269,7 @@ def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
         return ["--kv-host-bytes", f"{words[0]}G", *words[1:]]
     if name == "is-embedding":
         return ["--runner", "pooling", *words]
-    if name == "lora-adapters":
+    if name in ("lora-adapters", "a", "alias"):
         words = [each for word in words for each in word.split(",")]
     name = RENAMED.get(name, name)
     if name in ("quantization", "q") and words and _STORED_QUANTIZATIONS.fullmatch(words[0]):
@@ -270,6 +282,10 @@ def _rewrite(flag: Flag, is_tgi: bool) -> list[str]:
     if name in _LISTS and words:
         return [f"--{name}={value}" for word in words for value in _listed(word)]
     return [f"-{name}" if len(name) == 1 else f"--{name}", *words]
+
+
+def _dashed(name: str) -> str:
+    return f"-{name}" if len(name) <= 3 else f"--{name}"
 
 
 def _listed(word: str) -> list[str]:

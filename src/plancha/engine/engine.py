@@ -20,6 +20,7 @@ from plancha.backends.batch import (
 from plancha.engine.adapters import AdapterCache
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.encoder_scheduler import EncoderScheduler
+from plancha.engine.fair_scheduler import FairScheduler
 from plancha.engine.inputs import InputProcessor, RequestSpec
 from plancha.engine.pacer import Pacer
 from plancha.engine.params import SamplingParams
@@ -82,7 +83,7 @@ class Engine:
         self._policy: ByPriority | ByLag = ByPriority()
         if config.scheduling_policy == "slo":
             self._policy = ByLag(config.ttft_target, config.tbt_target)
-        self.scheduler: Scheduler[Request] = (EncoderScheduler if is_encoder else Scheduler)(
+        self.scheduler: Scheduler[Request] = (EncoderScheduler if is_encoder else FairScheduler)(
             cache, config.max_num_seqs, self._policy.rank
         )
         self.adapters = AdapterCache(backend, config.max_loras)

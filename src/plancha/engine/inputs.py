@@ -23,6 +23,8 @@ from plancha.kv.page_table import ROOT, PageHash
 
 # As in vLLM. Much below it, dividing logits by the temperature overflows.
 MIN_TEMPERATURE = 0.01
+# A request's own, or with its key's name before it, which no request's text can equal.
+Salt = str | tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class RequestSpec:
 
     params: SamplingParams
     adapter: Adapter | None = None
-    salt: str = ""  # only requests with the same one share cached prefixes
+    salt: Salt = ""  # only requests with the same one share cached prefixes
     priority: int = 0
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from plancha.engine.queue import Key
-from plancha.engine.scheduler import Scheduler
+from plancha.engine.scheduler import BACKGROUND, Scheduler
 from plancha.kv.sequence import Sequence
 
 # SuperInfer's weights: how much a pause counts beside a wait, and the share of the first token's
@@ -24,9 +24,14 @@ class ByPriority:
         return (sequence.priority,)
 
     def arrange(self, scheduler: Scheduler[Any], now: float) -> None:
-        """Called before each step."""
-        if first := next(iter(scheduler.waiting), None):
-            lesser = [each for each in scheduler.running if each.priority > first.priority]
+        """Called before each step. A client's priorities order only its own sequences."""
+        for first in [lane.by_rank[0][1] for lane in scheduler.waiting.lanes.values()]:
+            lesser = [
+                each
+                for each in scheduler.running
+                if each.priority > first.priority
+                and (each.client == first.client or each.priority == BACKGROUND)
+            ]
             scheduler.make_room(first, lesser)
 
 

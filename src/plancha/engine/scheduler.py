@@ -17,6 +17,7 @@ from typing import Generic
 
 from plancha.engine.queue import Key, S, WaitingQueue
 from plancha.kv.manager import KvCacheManager, Match
+from plancha.kv.sequence import Client
 from plancha.kv.tiers import MAX_LOADS, Load
 
 # How many waiting sequences a step may pass over, so that its work does not grow with the queue.
@@ -87,16 +88,7 @@ class Scheduler(Generic[S]):
         plan.has_foreground = any(each.priority != BACKGROUND for each in self.running)
         for sequence in [each for each, load in self.loading.items() if load.future.done()]:
             self._end_load(sequence)
-        for sequence in self.running:  # from whose end, victims are taken meanwhile
-            if sequence.remaining == 1:
-                self._give(plan, sequence, 1, may_preempt=True)
-        for first in self._in_line(plan):
-            if self._give(plan, first, -(-plan.budget // 2), may_preempt=True):
-                for sequence in self._shorter_than(first, plan):
-                    self._give(plan, sequence, plan.budget)
-                for sequence in self._in_line(plan):
-                    self._give(plan, sequence, plan.budget)
-                break
+        self._spend(plan)
         return plan
 
     def schedule_drafts(self, plan: Plan[S], sequence: S, count: int) -> int:
@@ -128,12 +120,40 @@ class Scheduler(Generic[S]):
         victim.preemptions += 1
         self._enqueue(victim)
 
-    @property
-    def _has_seat(self) -> bool:
+    def _clients(self) -> set[Client]:
+        return self.waiting.lanes.keys() | {each.client for each in self.running}
+
+    def _spend(self, plan: Plan[S]) -> None:
+        self._decode(plan, self.running[:])
+        for client in self._clients():
+            self._prefill(plan, client)
+
+    def _decode(self, plan: Plan[S], sequences: list[S]) -> None:
+        for sequence in sequences:
+            if sequence.remaining == 1:
+                self._give(plan, sequence, 1, may_preempt=True)
+
+    def _prefill(self, plan: Plan[S], client: Client) -> None:
+        for first in self._in_line(plan, client):
+            if self._give(plan, first, -(-plan.budget // 2), may_preempt=True):
+                for sequence in self._shorter_than(first, plan):
+                    self._give(plan, sequence, plan.budget)
+                for sequence in self._in_line(plan, client):
+                    self._give(plan, sequence, plan.budget)
+                break
+
+    def _has_seat(self, client: Client) -> bool:
         return len(self.running) + len(self.loading) < self.max_sequences
 
+    def _victim(self) -> S:
+        return self.running[-1]
+
+    def _may_run(self, plan: Plan[S], sequence: S) -> bool:
+        sits_out = sequence.priority == BACKGROUND and plan.has_foreground
+        return not (sequence.is_deferred or sits_out)
+
     def _can_start(self, sequence: S) -> bool:
-        return self._has_seat and self._match_that_fits(sequence, 1) is not None
+        return self._has_seat(sequence.client) and self._match_that_fits(sequence, 1) is not None
 
     def _enqueue(self, sequence: S) -> None:
         uncached = len(sequence.tokens) - self.cache.lookup(sequence).length
@@ -146,18 +166,20 @@ class Scheduler(Generic[S]):
         self.cache.end_load(self.loading.pop(sequence))
         self._enqueue(sequence)
 
-    def _in_line(self, plan: Plan[S]) -> Iterator[S]:
-        return self._prompts(plan, self.key, self.waiting.by_rank)
+    def _in_line(self, plan: Plan[S], client: Client) -> Iterator[S]:
+        return self._prompts(plan, client, self.key, self.waiting.lane(client).by_rank)
 
     def _shorter_than(self, first: S, plan: Plan[S]) -> Iterator[S]:
         def size(sequence: S) -> Key:
             return sequence.priority, sequence.remaining, sequence.order
 
-        return self._prompts(plan, size, self.waiting.by_size, below=size(first))
+        queue = self.waiting.lane(first.client).by_size
+        return self._prompts(plan, first.client, size, queue, below=size(first))
 
     def _prompts(
         self,
         plan: Plan[S],
+        client: Client,
         key: Callable[[S], Key],
         queue: list[tuple[Key, S]],
         below: Key | None = None,
@@ -166,11 +188,14 @@ class Scheduler(Generic[S]):
 
         def waiting() -> Iterator[tuple[Key, S]]:
             for entry in queue[: plan.budget + _LOOKAHEAD + MAX_LOADS]:
-                if plan.is_closed or not self._has_seat or len(plan.passed_over) >= _LOOKAHEAD:
+                is_over = plan.is_closed or len(plan.passed_over) >= _LOOKAHEAD
+                if is_over or not self._has_seat(client):
                     return
                 yield entry
 
-        running = sorted((key(each), each) for each in self.running if each.remaining > 1)
+        running = sorted(
+            (key(x), x) for x in self.running if x.remaining > 1 and x.client == client
+        )
         for place, sequence in merge(running, waiting()):
             if plan.budget <= 0 or (below and place >= below):
                 return
@@ -179,9 +204,7 @@ class Scheduler(Generic[S]):
     def _give(self, plan: Plan[S], sequence: S, tokens: int, *, may_preempt: bool = False) -> bool:
         """Add up to this many of its tokens to the plan. Returns whether it could."""
         is_full = len(plan.ends) >= plan.max_sequences and sequence not in plan.ends
-        if is_full or plan.budget <= 0 or sequence.is_deferred:
-            return False
-        if sequence.priority == BACKGROUND and plan.has_foreground:
+        if is_full or plan.budget <= 0 or not self._may_run(plan, sequence):
             return False
         if sequence in self.waiting and not self._admit(plan, sequence, tokens):
             return False
@@ -197,18 +220,18 @@ class Scheduler(Generic[S]):
         return True
 
     def _free_pages(self, plan: Plan[S]) -> S:
-        """Take them from a load, or else from the last that is running. Returns whose they were."""
+        """Take them from a load, or else from one that is running. Returns whose they were."""
         plan.is_closed = True
         if self.loading:
             self._end_load(victim := next(reversed(self.loading)))
         else:
-            victim = self.running[-1]
+            victim = self._victim()
             plan.budget += plan.ends.pop(victim, victim.computed) - victim.computed
             self.preempt(victim)
         return victim
 
     def _admit(self, plan: Plan[S], sequence: S, tokens: int) -> bool:
-        if plan.is_closed or not self._has_seat or sequence in plan.passed_over:
+        if plan.is_closed or not self._has_seat(sequence.client) or sequence in plan.passed_over:
             return False
         if not (match := self._match_that_fits(sequence, tokens)):
             plan.is_closed = True  # or smaller ones could keep it out for ever

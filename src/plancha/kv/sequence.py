@@ -1,10 +1,18 @@
 """A sequence, as the scheduler and the cache manager see it."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from plancha.address import Address
 from plancha.kv.page_table import ROOT, PageHash, PageTable
 from plancha.kv.retention import EVERYTHING, Retention
+
+
+class Client(NamedTuple):
+    """Whoever a sequence is for. Clients share an engine by weight."""
+
+    name: str = ""
+    weight: float = 1.0
 
 
 @dataclass(eq=False)
@@ -16,6 +24,8 @@ class Sequence:
     retention: Retention = EVERYTHING
     cached: int | None = None  # tokens that the cache supplied when it was first admitted
 
+    client: Client = Client()  # noqa: RUF009
+    last_turn: int = 0  # the step in which it last ran, while clients were sharing
     priority: int = 0
     arrived: float = 0.0
     order: int = 0  # of its arrival, which settles ties

@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect
 
 from plancha.errors import PlanchaError
 from plancha.files import user_path
-from plancha.server.api_keys import ApiKeys
 from plancha.server.batches.jobs import Batches
 from plancha.server.batches.routes import add_batch_routes
 from plancha.server.bodies import Bodies
 from plancha.server.middleware import (
     EchoRequestId,
+    RecordRequests,
     RefuseOtherSites,
     RequireHost,
     RequireKey,
@@ -51,17 +51,18 @@ def create_app(
     bodies = Bodies()
     add_routes(app, models, bodies)
     add_ollama_routes(app, models, bodies)
-    add_batch_routes(app, batches, bodies)
+    add_batch_routes(app, models, batches, bodies)
     add_page(app)
     for kind in (PlanchaError, ValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    if options.api_key:
-        app.add_middleware(RequireKey, keys=ApiKeys(options.api_key))
+    app.add_middleware(RequireKey, accounts=models.accounts)
     app.add_middleware(RefuseOtherSites, origins=options.allowed_origins)
     if "*" not in options.allowed_hosts and (
-        options.allowed_hosts or (options.is_local and not options.api_key)
+        options.allowed_hosts or (options.is_local and not models.accounts.needs_key)
     ):
         app.add_middleware(RequireHost, names=options.allowed_hosts)
+    paths = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(RecordRequests, reporter=models.reporter, paths=paths)
     if options.root_path:
         app.add_middleware(SetRootPath, root_path=options.root_path)
     if options.enable_request_id_headers:

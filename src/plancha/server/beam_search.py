@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
 from plancha.backends.batch import Sample
+from plancha.engine.inputs import Salt
 from plancha.server.service import Service
 from plancha.text.beams import Beam, BeamSearch
 from plancha.text.choice import Choice, Delta
 
 
 async def beam_search(
-    service: Service, choices: Sequence[Choice], salt: str, length_penalty: float
+    service: Service, choices: Sequence[Choice], salt: Salt, length_penalty: float
 ) -> AsyncGenerator[Delta, None]:
     """Give one prompt's choices its best continuations, best first."""
     reason = "abort"
@@ -30,7 +31,7 @@ async def beam_search(
 
 
 async def _search(
-    service: Service, choices: Sequence[Choice], salt: str, length_penalty: float
+    service: Service, choices: Sequence[Choice], salt: Salt, length_penalty: float
 ) -> list[Beam]:
     request, metrics = choices[0].request, service.runner.metrics.requests
     spec = {"adapter": request.adapter, "salt": salt, "priority": request.priority}

@@ -64,9 +64,19 @@ def key(text: str) -> str:
 class ServerConfig(PartConfig):
     source: str  # where the model came from
     is_local: bool = True  # whether HTTP is served on a loopback address
+    is_successor: bool = False  # whether it takes over from a server that is still running
 
     host: str = flag("127.0.0.1", "`0.0.0.0` serves every interface.")
     port: int = flag(8000, "0 picks a free port.", rule=_PORT)
+    uds: str | None = flag(
+        None, "Listen on this Unix socket, in place of the host and port.", metavar="PATH"
+    )
+    handover_socket: str | None = flag(
+        None,
+        "Take over from the server that has this path, and leave it for the next.",
+        metavar="PATH",
+        page="operations.md#upgrading",
+    )
     grpc: bool = flag(False, "Serve gRPC on the port, in place of HTTP.", page="http-api.md#grpc")
     grpc_port: int | None = flag(
         None, "Serve gRPC on this port, beside HTTP.", parse=int, rule=_PORT
@@ -82,6 +92,16 @@ class ServerConfig(PartConfig):
         variable="VLLM_API_KEY",
         is_secret=True,
         page=_ACCESS_PAGE,
+    )
+    keys_file: str | None = flag(
+        None,
+        "Named keys, from `plancha keys`.",
+        metavar="FILE",
+        variable="PLANCHA_KEYS_FILE",
+        page="keys.md",
+    )
+    share_prefix_cache: bool = flag(
+        False, "Let named keys reuse, and so detect, each other's prompts.", page="keys.md#privacy"
     )
     ssl_certfile: str | None = flag(
         None, "Serve TLS with this certificate.", metavar="FILE", page=_ACCESS_PAGE
@@ -211,7 +231,13 @@ class ServerConfig(PartConfig):
     enable_dev_routes: bool = flag(
         False, "Add `POST /reset_prefix_cache`.", variable="VLLM_SERVER_DEV_MODE"
     )
-    enable_log_requests: bool = flag(False, "Log each request's route and status.")
+    enable_log_requests: bool = flag(
+        False, "Log a line for each request.", page="operations.md#logs"
+    )
+    log_format: str = flag("text", "Of all the log's lines.", choices=("text", "json"))
+    otlp_traces_endpoint: str | None = flag(
+        None, "Send OpenTelemetry's spans here.", metavar="URL", page="operations.md#traces"
+    )
     disable_log_stats: bool = flag(False, "Do not log throughput while busy.")
     uvicorn_log_level: str = flag(
         "warning",

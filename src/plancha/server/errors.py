@@ -26,6 +26,20 @@ class UnavailableError(PlanchaError):
     """The request is sound, and may succeed later or elsewhere."""
 
 
+class RateLimitError(PlanchaError):
+    """A key is over a limit of its own."""
+
+    def __init__(self, message: str, seconds: int | None) -> None:
+        """With no seconds, the request could never fit."""
+        super().__init__(message)
+        self.seconds = seconds
+        # The official clients heed the second.
+        self.headers = {
+            "retry-after": str(seconds or 60),
+            "x-should-retry": str(bool(seconds)).lower(),
+        }
+
+
 def openai_error(error: Exception) -> tuple[int, Json]:
     code, kind, message, param = 500, "InternalServerError", first_line(error), None
     match error:
@@ -33,6 +47,8 @@ def openai_error(error: Exception) -> tuple[int, Json]:
             code, kind, param = 404, "NotFoundError", getattr(error, "param", None)
         case RequestError() | ModelError():
             code, kind, param = 400, "BadRequestError", getattr(error, "param", None)
+        case RateLimitError():
+            code, kind = 429, "RateLimitError"
         case UnavailableError():
             code, kind = 503, "ServiceUnavailableError"
         case ValidationError():
@@ -63,6 +79,7 @@ def anthropic_error(error: Exception) -> tuple[int, Json]:
         403: "permission_error",
         404: "not_found_error",
         413: "request_too_large",
+        429: "rate_limit_error",
         500: "api_error",
         503: "overloaded_error",
     }
@@ -79,6 +96,7 @@ def tgi_error(error: Exception) -> tuple[int, Json]:
         400: (422, "validation"),
         401: (401, "unauthorized"),
         403: (403, "forbidden"),
+        429: (429, "overloaded"),
         500: (500, "generation"),
         503: (429, "overloaded"),
     }

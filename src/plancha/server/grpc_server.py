@@ -17,14 +17,17 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from smg_grpc_proto.generated import common_pb2, vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import vllm_engine_pb2 as messages
+from starlette.exceptions import HTTPException
 
 from plancha.errors import PlanchaError
-from plancha.server.api_keys import ApiKeys
+from plancha.server.accounts import Account
 from plancha.server.bodies import MAX_BODY_BYTES
+from plancha.server.certificate import Certificate
 from plancha.server.errors import openai_error
+from plancha.server.models import Models
 from plancha.server.protocols.embeddings import EmbeddingBody, EmbeddingReply
 from plancha.server.protocols.grpc_messages import GrpcReply
-from plancha.server.service import Service
+from plancha.server.request_record import RequestRecord
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -34,27 +37,37 @@ _HEALTH_SECONDS = 0.1
 _TOKENIZER_CHUNK_BYTES = 1 << 20
 _STATUSES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 
 
 @asynccontextmanager
 async def serve_grpc(
-    service: Service,
+    models: Models,
     address: str,
-    key_and_certificate: tuple[bytes, bytes] | None,
+    certificate: Certificate | None,
     on_listening: Callable[[int], None],
 ) -> AsyncIterator[None]:
+    [service] = models.services
     server = grpc.aio.server(
-        interceptors=[_RequireKey(ApiKeys(service.options.api_key))],
+        interceptors=[_RequireKey(models)],
         options=[("grpc.max_receive_message_length", MAX_BODY_BYTES), ("grpc.so_reuseport", 0)],
     )
-    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(_Engine(service), server)
+    vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(_Engine(models), server)
     health_pb2_grpc.add_HealthServicer_to_server(checks := health.aio.HealthServicer(), server)
     reflection.enable_server_reflection([SERVICE, _HEALTH, reflection.SERVICE_NAME], server)
-    if key_and_certificate:
-        port = server.add_secure_port(address, grpc.ssl_server_credentials([key_and_certificate]))
+    if certificate:
+
+        def latest() -> grpc.ServerCertificateConfiguration:
+            return grpc.ssl_server_certificate_configuration([certificate.key_and_chain])
+
+        port = server.add_secure_port(
+            address, grpc.dynamic_ssl_server_credentials(latest(), latest)
+        )
     else:
         port = server.add_insecure_port(address)
 
@@ -78,8 +91,8 @@ async def serve_grpc(
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: ApiKeys) -> None:
-        self._keys = keys
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -88,43 +101,70 @@ class _RequireKey(grpc.aio.ServerInterceptor):
             handler_call_details.method,
             dict(handler_call_details.invocation_metadata),
         )
-        if method.startswith((f"/{_HEALTH}/", f"/{SERVICE}/HealthCheck")) or self._keys.admit(
-            headers
-        ):
+        if method.startswith((f"/{_HEALTH}/", f"/{SERVICE}/HealthCheck")):
+            return await continuation(handler_call_details)
+        record = RequestRecord("GRPC", method, headers)
+        try:
+            record.account = self._models.accounts.identify(headers)
+            if not record.account.may_use(self._models.slots[0].offer.options.names):
+                raise HTTPException(403, "this key may not use the model")
+            if method.endswith("/FlushCache"):
+                record.account.check_admin()
+        except HTTPException as error:
+            record.fail(refusal := error)
+            self._models.reporter.report(record)
+        else:
             return await continuation(handler_call_details)
 
         async def refuse(requests: object, context: Context) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Unauthorized")
+            await _abort(context, refusal)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-@asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except (PlanchaError, ValueError) as error:
-        code, body = openai_error(error)
-        await context.abort(_STATUSES.get(code, grpc.StatusCode.INTERNAL), body["error"]["message"])
+async def _abort(context: Context, error: Exception) -> None:
+    code, body = openai_error(error)
+    await context.abort(_STATUSES.get(code, grpc.StatusCode.INTERNAL), body["error"]["message"])
+
+
+def _headers(context: Context) -> dict[str, Any]:
+    return dict(context.invocation_metadata() or ())
 
 
 class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
     """The base class answers the methods that are not here with UNIMPLEMENTED."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._runner = service.runner
-        self._running: dict[GrpcReply, str] = {}
+    def __init__(self, models: Models) -> None:
+        self._models, [self._service] = models, models.services
+        self._runner = self._service.runner
+        self._running: dict[GrpcReply, tuple[Account, str]] = {}
         self._last_request = 0.0
+
+    @asynccontextmanager
+    async def _recorded(
+        self, method: str, request: Any, context: Context
+    ) -> AsyncIterator[Account]:
+        record = RequestRecord("GRPC", f"/{SERVICE}/{method}", _headers(context)).begin()
+        record.id, record.model = request.request_id or record.id, self._service.offer.name
+        try:
+            record.account = self._models.accounts.identify(record.headers)
+            with record.account.request():
+                yield record.account
+            record.status, record.is_complete = 200, True
+        except (PlanchaError, ValueError, HTTPException) as error:
+            record.fail(error)
+            await _abort(context, error)
+        finally:
+            self._models.reporter.report(record)
 
     async def Generate(self, request: Any, context: Context) -> AsyncIterator[Any]:
         self._last_request = time.time()
-        async with _statuses(context):
+        async with self._recorded("Generate", request, context) as account:
             with self._runner.room_for(1):
                 reply = await self._service.aside(GrpcReply, self._service, request)
-            self._running[reply] = request.request_id
+            self._running[reply] = account, request.request_id
             try:
-                with self._runner.room_for(len(reply.choices)):
+                with self._runner.admit(reply.choices, len(reply.choices)):
                     async with aclosing(self._runner.stream(reply.choices)) as deltas:
                         async for delta in deltas:
                             for message in reply.messages(delta):
@@ -133,10 +173,11 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
                 del self._running[reply]
 
     async def Embed(self, request: Any, context: Context) -> Any:
-        async with _statuses(context):
+        async with self._recorded("Embed", request, context):
             with self._runner.room_for(1):
                 body = EmbeddingBody.parse({"input": list(request.tokenized.input_ids)})
                 reply = await self._service.aside(EmbeddingReply, self._service, body)
+            with self._runner.admit(reply.choices, 1):
                 async with aclosing(reply.deltas()) as deltas:
                     await anext(deltas)
         vector = reply.job.result(reply.choices[0]).tolist()
@@ -145,7 +186,8 @@ class _Engine(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
         )
 
     async def Abort(self, request: Any, context: Context) -> Any:
-        wanted = set(request.request_ids)
+        account = self._models.accounts.identify(_headers(context))
+        wanted = {(account, name) for name in request.request_ids}
         for reply, name in self._running.items():
             if name in wanted:
                 self._runner.abort(reply.choices)

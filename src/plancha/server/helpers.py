@@ -5,10 +5,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from plancha import machine
 from plancha.cooperation import on_checkpoint
+from plancha.server.request_record import current
 
 T = TypeVar("T")
 
@@ -31,8 +33,11 @@ class Helpers:
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         is_unwanted = threading.Event()
         try:
-            job = self._threads.submit(self._job, is_unwanted, work, arguments)
-            return await asyncio.wrap_future(job)
+            async with current().account.helpers:
+                job = self._threads.submit(
+                    copy_context().run, self._job, is_unwanted, work, arguments
+                )
+                return await asyncio.wrap_future(job)
         finally:
             is_unwanted.set()
 

@@ -4,7 +4,7 @@ import ipaddress
 import socket
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -12,15 +12,23 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plancha.errors import brief
 from plancha.server import page
-from plancha.server.api_keys import ApiKeys
+from plancha.server.accounts import Accounts
 from plancha.server.bodies import is_json
-from plancha.server.wire import error_response
+from plancha.server.reporter import Reporter
+from plancha.server.request_record import RequestRecord, current
+from plancha.server.wire import READ, error_response
 
 # Everything else is guarded, so a new route cannot be left open by oversight.
 _OPEN = {("POST", "/ping")} | {
     (method, path)
     for method in ("GET", "HEAD")
     for path in (*page.FILES, "/health", "/metrics", "/ping")
+}
+_PROBES = {*page.FILES, "/health", "/health_generate", "/load", "/metrics"}
+# They change the server for everyone, or tell of everyone's traffic.
+_ADMIN = {
+    *("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    *("/reset_prefix_cache", "/v1/kv/calibration"),
 }
 # Nobody can register these. The last two are how containers reach their host's loopback.
 _LOCAL_NAMES = {"localhost", "host.docker.internal", "host.containers.internal"}
@@ -43,6 +51,41 @@ class SetRootPath:
         await self._app(scope, receive, send)
 
 
+class RecordRequests:
+    def __init__(self, app: ASGIApp, reporter: Reporter, paths: Collection[str]) -> None:
+        self._app = app
+        self._reporter = reporter
+        self._paths = paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        method, path, headers = scope["method"], route_path(scope), Headers(scope=scope)
+        record = RequestRecord(method, path, headers).begin()
+        record.id = headers.get("x-request-id") or record.id
+
+        async def note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                if limits := record.account.headers():
+                    MutableHeaders(scope=message).update(limits)
+            elif not message.get("more_body"):
+                record.is_complete = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note)
+        except Exception as error:
+            record.fail(error)
+            raise
+        finally:
+            if path != "/ping" and not (path in _PROBES and method in READ):
+                # A label that a client chose could fill the memory.
+                route = path if path in self._paths else getattr(scope.get("route"), "path", "none")
+                self._reporter.count_status(record, route)
+                self._reporter.report(record)
+
+
 class Guard(ABC):
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -62,14 +105,15 @@ class Guard(ABC):
 
 
 class RequireKey(Guard):
-    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+    def __init__(self, app: ASGIApp, accounts: Accounts) -> None:
         super().__init__(app)
-        self._keys = keys
+        self._accounts = accounts
 
     def check(self, method: str, path: str, headers: Headers) -> None:
-        if (method, path) not in _OPEN and not self._keys.admit(headers):
-            message = "Unauthorized: the API key is missing or wrong"
-            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        if (method, path) not in _OPEN:
+            account = current().account = self._accounts.identify(headers)
+            if path in _ADMIN:
+                account.check_admin()
 
 
 class RequireHost(Guard):

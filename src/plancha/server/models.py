@@ -13,10 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from plancha.errors import PlanchaError, RequestError, brief
 from plancha.models import is_encoder
 from plancha.runtime import Runtime
+from plancha.server.accounts import Accounts
 from plancha.server.config import ServerConfig
 from plancha.server.errors import Json, NotFoundError
 from plancha.server.helpers import Helpers
 from plancha.server.offers import Offer
+from plancha.server.reporter import Reporter
+from plancha.server.request_record import current
 from plancha.server.residency import Residency, Slot
 from plancha.server.response_store import ResponseStore
 from plancha.server.service import Service
@@ -50,6 +53,9 @@ class Models:
         self.options = options
         self.download_dir = download_dir
         self.slots: list[Slot] = []
+        self.accounts = Accounts(options)
+        self.reporter = Reporter(options, self.accounts)
+        self.retired = asyncio.Event()  # once new connections are left to another process
         self.responses = ResponseStore() if options.enable_responses_store else None
         self.residency = Residency(runtime, budget, self._serve)
         self.live = 0  # requests that hold a model, or wait for one, other than those of batches
@@ -98,6 +104,7 @@ class Models:
             yield
         finally:
             await self.residency.stop()
+            await asyncio.to_thread(self.reporter.close)
 
     def drain(self) -> None:
         self.residency.refusal = _SHUTTING_DOWN
@@ -129,21 +136,20 @@ class Models:
             await self.offered()
         if found := found or self._named(asked):
             return found
-        listed = ", ".join(slot.offer.name for slot in self.slots[:8]) + ", ..." * (
-            len(self.slots) > 8
-        )
+        slots = permitted(self.slots)
+        listed = ", ".join(slot.offer.name for slot in slots[:8]) + ", ..." * (len(slots) > 8)
         raise NotFoundError(
             f"The model {brief(asked)} does not exist; this server has {listed or 'none'}", "model"
         )
 
     def default(self, task: str) -> Slot:
-        if self._discover:
+        if self._discover or not (slots := permitted(self.slots)):
             raise RequestError("the request must name a model; /v1/models lists them", "model")
-        for wanted in [task, *_STAND_INS.get(task, ())] if len(self.slots) > 1 else ():
-            for slot in self.slots:
+        for wanted in [task, *_STAND_INS.get(task, ())] if len(slots) > 1 else ():
+            for slot in slots:
                 if wanted in slot.offer.survey.tasks:
                     return slot
-        return self.slots[0]
+        return slots[0]
 
     @asynccontextmanager
     async def use(self, slot: Slot, *, is_live: bool = True) -> AsyncIterator[Service]:
@@ -180,9 +186,11 @@ class Models:
             cards += [
                 {"id": name, "root": offer.options.source, "parent": None} | card
                 for name in offer.options.names
+                if may_use(offer, name)
             ]
             for name, each in offer.adapters.copy().items():
-                cards.append({"id": name, "root": each.lora_path, "parent": offer.name} | card)
+                if may_use(offer, name):
+                    cards.append({"id": name, "root": each.lora_path, "parent": offer.name} | card)
         return cards
 
     def collect(self) -> Iterator[prometheus.Metric]:
@@ -216,7 +224,7 @@ class Models:
     def _named(self, asked: str) -> Found | None:
         owners = {name: slot for slot in self.slots[::-1] for name in slot.offer.names}
         name = asked if asked in owners else matching(asked, owners)
-        return Found(owners[name], name) if name else None
+        return Found(owners[name], name) if name and may_use(owners[name].offer, name) else None
 
     def _update(self, offers: list[Offer]) -> None:
         """A model that has changed on disk is a new one, and the old goes when it falls idle."""
@@ -231,6 +239,15 @@ class Models:
         for gone in known.values():
             gone.keep_alive = 0
             self.residency.expire(gone)
+
+
+def may_use(offer: Offer, name: str) -> bool:
+    """A key that has one of a model's names has the others, and its adapters."""
+    return current().account.may_use([name, *offer.options.names])
+
+
+def permitted(slots: Sequence[Slot]) -> list[Slot]:
+    return [slot for slot in slots if may_use(slot.offer, slot.offer.name)]
 
 
 def _can_generate(slot: Slot) -> bool:

@@ -19,10 +19,11 @@ from plancha.errors import PlanchaError, RequestError, brief
 from plancha.progress import format_count
 from plancha.server.bodies import Bodies
 from plancha.server.errors import Json, NotFoundError, ollama_error
-from plancha.server.models import Models
+from plancha.server.models import Models, may_use, permitted
 from plancha.server.offers import Offer
 from plancha.server.protocols.ollama.reply import timestamp
 from plancha.server.protocols.schemas import Body
+from plancha.server.request_record import current
 from plancha.server.residency import Slot
 from plancha.server.wire import LINES_TYPE, READ, json_line, json_response
 from plancha.survey import Survey, pull
@@ -58,7 +59,9 @@ def add_ollama_routes(app: FastAPI, models: Models, bodies: Bodies) -> None:
 
     @app.api_route("/api/ps", methods=READ)
     async def loaded() -> Response:
-        return json_response({"models": await models.aside(_loaded, models.residency.loaded[:])})
+        return json_response(
+            {"models": await models.aside(_loaded, permitted(models.residency.loaded))}
+        )
 
     @app.post("/api/show")
     async def show(request: Request) -> Response:
@@ -79,6 +82,7 @@ def add_ollama_routes(app: FastAPI, models: Models, bodies: Bodies) -> None:
                 ) from None
         else:
             return json_response({"status": "success"})
+        current().account.check_admin()
         _check_hub_id(body.model)
         if body.stream:
             return StreamingResponse(lines(body.model), media_type=LINES_TYPE)
@@ -145,7 +149,12 @@ def _check_hub_id(name: str) -> None:
 
 
 def _tags(slots: list[Slot]) -> list[Json]:
-    return [_tag(slot.offer, name) for slot in slots for name in slot.offer.names]
+    return [
+        _tag(slot.offer, name)
+        for slot in slots
+        for name in slot.offer.names
+        if may_use(slot.offer, name)
+    ]
 
 
 def _tag(offer: Offer, name: str) -> Json:

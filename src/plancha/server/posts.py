@@ -30,6 +30,7 @@ from plancha.server.protocols.ollama import request as ollama_request
 from plancha.server.protocols.pooling import InputBody
 from plancha.server.protocols.reply import Reply
 from plancha.server.protocols.schemas import Body, ChatBody, CompletionBody
+from plancha.server.request_record import current
 from plancha.server.service import Service
 from plancha.server.wire import Answer, json_response, while_connected
 from plancha.text.generator import Generator
@@ -129,7 +130,7 @@ async def find_model(models: Models, path: str, values: Json) -> Found:
             if owners and (await models.find(asked, "generate")).slot.offer.name != owners[0]:
                 raise RequestError(f"the name {brief(name)} is already in use", "lora_name")
     found = await models.find(asked, _route(path, values).task)
-    values["model"] = found.name
+    values["model"] = current().model = found.name
     return found
 
 
@@ -178,6 +179,7 @@ class Post:
         values = parse_json(content) if is_small else await models.aside(parse_json, content)
         values |= {field: headers[name] for name, field in _HEADERS.items() if headers.get(name)}
         slot, name = await find_model(models, path, values)
+        held.enter_context(current().account.request())
         if path in _OLLAMA_FIELDS:
             models.keep(slot, ollama_request.KeepAlive.model_validate(values).keep_alive)
             if not values.get(_OLLAMA_FIELDS[path][0]):

@@ -8,6 +8,7 @@ import prometheus_client as prometheus
 
 from plancha.engine.engine import Engine
 from plancha.server.errors import Json
+from plancha.server.request_record import Phases
 from plancha.text.choice import Choice, Delta
 
 # fmt: off
@@ -132,6 +133,15 @@ class RequestMetrics:
         self._count(generation_tokens=sum(lengths))
         self._observe_request(beams[0], reason, lengths)
         self._observe_prompt(lengths)
+
+    def phases(self, choices: Sequence[Choice], queued: float) -> Phases:
+        paces = list(filter(None, map(self._paces.get, choices)))
+        return Phases(
+            queued,
+            min(filter(None, (each.request.started for each in choices)), default=None),
+            min((each.first for each in paces), default=None),
+            max((each.latest for each in paces), default=None),
+        )
 
     def timings(self, choice: Choice) -> Json | None:
         """What vLLM calls per-request metrics. Their clock starts at the first step."""

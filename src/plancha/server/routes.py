@@ -89,6 +89,7 @@ def add_routes(app: FastAPI, models: Models, bodies: Bodies) -> None:
 
     registry = prometheus.CollectorRegistry()
     registry.register(models)
+    registry.register(models.reporter)
 
     @app.api_route("/metrics", methods=READ)
     async def metrics() -> Response:

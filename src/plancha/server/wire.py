@@ -21,6 +21,7 @@ from plancha.server.errors import (
     tgi_error,
 )
 from plancha.server.protocols.reply import Reply
+from plancha.server.request_record import current
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ async def whole_response(reply: Reply) -> Response:
 
 
 def error_response(path: str, error: Exception) -> Response:
+    current().fail(error)
     describe = openai_error
     if path.startswith("/v1/messages"):
         describe = anthropic_error
@@ -83,7 +85,8 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
-        with reply.service.runner.room_for(reply.places):
+        current().id = reply.id
+        with reply.service.runner.admit(reply.choices, reply.places):
             work = self._stream(send) if reply.is_streamed else self._whole(scope, receive, send)
             with suppress(ClientDisconnect):
                 await while_connected(receive, work)
@@ -120,6 +123,7 @@ class Answer(Response):
         except Exception as error:
             if not isinstance(error, PlanchaError):
                 logger.exception("A stream failed")
+            current().fail(error)
             ending = self._frames([reply.failure(error)])
         finally:
             pinging.cancel()

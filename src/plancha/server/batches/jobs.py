@@ -16,12 +16,14 @@ from plancha.server.batches.records import MAX_RECORDS, Records
 from plancha.server.batches.work import run_batch
 from plancha.server.errors import Json, UnavailableError
 from plancha.server.models import Models
+from plancha.server.request_record import current
 
 logger = logging.getLogger(__name__)
 
 MAX_LINES = 50_000  # as at OpenAI
 CONTENT = ".jsonl"
 _AT_ONCE = 32
+_POLL_SECONDS = 0.05
 _UNFINISHED = ("validating", "in_progress", "finalizing", "cancelling")
 _TIMES = (
     "in_progress",
@@ -40,27 +42,49 @@ class Batches:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._claim = (folder / "lock").open("a")
-            lock(self._claim, folder)
-            self.files = Records(folder, "file", "file-")
-            self.records = Records(folder, "batch", "batch_")
         except OSError as error:
             raise PlanchaError(f"cannot use --batch-dir: {first_line(error)}") from error
         self.folder, self._models = folder, models
-        self._has_news = asyncio.Event()
+        self.is_open, self._has_news = asyncio.Event(), asyncio.Event()
+        self.users = 0  # requests that are reading or changing the folder
         self._answering: tuple[Json, asyncio.Task[None]] | None = None
+        if not models.options.is_successor:
+            self._open()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        worker = asyncio.create_task(self._work())
+        holder = asyncio.create_task(self._hold())
         try:
             yield
         finally:
-            worker.cancel()
-            await asyncio.wait([worker])
+            holder.cancel()
+            await asyncio.wait([holder])
             self._claim.close()
 
+    def _open(self) -> None:
+        lock(self._claim, self.folder)
+        self.files = Records(self.folder, "file", "file-")
+        self.records = Records(self.folder, "batch", "batch_")
+        self.is_open.set()
+
+    async def _hold(self) -> None:
+        """From when the last server lets go of the folder, until the next needs it."""
+        while not self.is_open.is_set():
+            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(PlanchaError):
+                self._open()
+        worker = asyncio.create_task(self._work())
+        try:
+            await self._models.retired.wait()
+        finally:
+            worker.cancel()
+            await asyncio.wait([worker])
+        while self.users:
+            await asyncio.sleep(_POLL_SECONDS)
+        self._claim.close()
+
     async def add_file(
-        self, name: str, purpose: str, content: Iterable[bytes], key: str | None = None
+        self, name: str, purpose: str, content: Iterable[bytes], owner: str, key: str | None = None
     ) -> Json:
         key = key or self.files.new_id()
         await asyncio.to_thread(write_atomically, path := self.files.path(key, CONTENT), content)
@@ -70,7 +94,7 @@ class Batches:
             "created_at": int(time.time()),
             "status": "processed",
         }
-        self.files.save(record)
+        self.files.save(record, owner)
         return record
 
     def delete_file(self, key: str) -> None:
@@ -90,7 +114,8 @@ class Batches:
             ("errors", "output_file_id", "error_file_id", *(f"{x}_at" for x in _TIMES))
         )
         record["request_counts"] = {"total": 0, "completed": 0, "failed": 0}
-        self.records.save(record := record | {"created_at": int(time.time())})
+        record["created_at"] = int(time.time())
+        self.records.save(record, current().account.key.name)
         self._has_news.set()
         return record
 
@@ -115,7 +140,7 @@ class Batches:
             status,
             record[f"{status}_at"] or int(time.time()),
         )
-        self.records.save(record)
+        self.records.save(record, self.records.owners[record["id"]])
 
     async def _work(self) -> None:
         while True:
@@ -147,7 +172,7 @@ class Batches:
         batch = await asyncio.to_thread(BatchFile.read, source, [record["endpoint"]], MAX_LINES)
         if record["status"] == "cancelled":
             return
-        path = self.records.path(record["id"], ".journal")
+        path, owner = self.records.path(record["id"], ".journal"), self.records.owners[record["id"]]
         path.touch()
         with await asyncio.to_thread(Journal, path, {"input": batch.digest}) as journal:
 
@@ -157,7 +182,8 @@ class Batches:
 
             count()
             if record["status"] != "cancelling":
-                await self._answer(record, run_batch(self._models, batch, journal, _AT_ONCE, count))
+                work = run_batch(self._models, batch, journal, _AT_ONCE, count, owner)
+                await self._answer(record, work)
             if not (is_cancelled := record["status"] == "cancelling"):
                 self._advance(record, "finalizing")
             for kind, total in {
@@ -170,7 +196,7 @@ class Batches:
                     )
                     results = journal.results(is_ok=kind == "output")
                     await self.add_file(
-                        f"{record['id']}_{kind}.jsonl", "batch_output", results, key
+                        f"{record['id']}_{kind}.jsonl", "batch_output", results, owner, key
                     )
             self._advance(record, "cancelled" if is_cancelled else "completed")
         path.unlink()

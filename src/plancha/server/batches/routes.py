@@ -2,11 +2,11 @@
 
 import asyncio
 import shutil
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
@@ -20,6 +20,8 @@ from plancha.server.batches.jobs import CONTENT, Batches
 from plancha.server.batches.lines import ENDPOINTS
 from plancha.server.bodies import Bodies
 from plancha.server.errors import Json, NotFoundError, UnavailableError
+from plancha.server.models import Models
+from plancha.server.request_record import current
 from plancha.server.wire import json_response
 
 MAX_FILE_BYTES = 200 << 20  # as at OpenAI
@@ -59,7 +61,7 @@ class Paging(BaseModel):
         return {"object": "list", "data": data, "has_more": len(kept) > len(data)} | ends
 
 
-def add_batch_routes(app: FastAPI, batches: Batches | None, bodies: Bodies) -> None:
+def add_batch_routes(app: FastAPI, models: Models, batches: Batches | None, bodies: Bodies) -> None:
     uploads = asyncio.Semaphore(_MAX_UPLOADS)
 
     def store() -> Batches:
@@ -67,7 +69,20 @@ def add_batch_routes(app: FastAPI, batches: Batches | None, bodies: Bodies) -> N
             raise NotFoundError("files and batches are served only with --batch-dir")
         return batches
 
-    @app.post("/v1/files")
+    async def hold(request: Request) -> AsyncIterator[None]:
+        await store().is_open.wait()
+        if models.retired.is_set():  # this connection closes, so the client finds the next server
+            place = f"{request.url.path}?{request.url.query}".removesuffix("?")
+            raise HTTPException(307, "another process has taken over", {"location": place})
+        store().users += 1
+        try:
+            yield
+        finally:
+            store().users -= 1
+
+    router = APIRouter(dependencies=[Depends(hold)])
+
+    @router.post("/v1/files")
     async def upload(request: Request) -> Response:
         store().files.check_room()
         size = int(request.headers.get("content-length", 0))
@@ -85,48 +100,52 @@ def add_batch_routes(app: FastAPI, batches: Batches | None, bodies: Bodies) -> N
                 raise RequestError("expires_after is not supported", "expires_after")
             pieces = iter(partial(file.file.read, 1 << 20), b"")
             return json_response(
-                await store().add_file((file.filename or "")[:255], "batch", pieces)
+                await store().add_file(
+                    (file.filename or "")[:255], "batch", pieces, current().account.key.name
+                )
             )
 
-    @app.get("/v1/files")
+    @router.get("/v1/files")
     async def files(request: Request) -> Response:
         paging = Paging.model_validate({"limit": 10_000, **request.query_params})
-        return json_response(paging.page(store().files.by_id.values()))
+        return json_response(paging.page(store().files.visible()))
 
-    @app.get("/v1/files/{key}")
+    @router.get("/v1/files/{key}")
     async def file(key: str) -> Response:
         return json_response(store().files.get(key))
 
-    @app.get("/v1/files/{key}/content")
+    @router.get("/v1/files/{key}/content")
     async def content(key: str) -> Response:
         path = store().files.path(store().files.get(key)["id"], CONTENT)
         headers = {"x-content-type-options": "nosniff"}
         return FileResponse(path, media_type="application/octet-stream", headers=headers)
 
-    @app.delete("/v1/files/{key}")
+    @router.delete("/v1/files/{key}")
     async def delete(key: str) -> Response:
         store().delete_file(key)
         return json_response({"id": key, "object": "file", "deleted": True})
 
-    @app.post("/v1/batches")
+    @router.post("/v1/batches")
     async def create(request: Request) -> Response:
         create = store().create
         if (body := BatchBody.model_validate(await bodies.json(request))).endpoint not in ENDPOINTS:
             raise RequestError(f"endpoint must be one of {', '.join(ENDPOINTS)}", "endpoint")
         return json_response(create(body.model_dump()))
 
-    @app.get("/v1/batches")
+    @router.get("/v1/batches")
     async def listing(request: Request) -> Response:
         paging = Paging.model_validate({**request.query_params})
-        return json_response(paging.page(store().records.by_id.values()))
+        return json_response(paging.page(store().records.visible()))
 
-    @app.get("/v1/batches/{key}")
+    @router.get("/v1/batches/{key}")
     async def batch(key: str) -> Response:
         return json_response(store().records.get(key))
 
-    @app.post("/v1/batches/{key}/cancel")
+    @router.post("/v1/batches/{key}/cancel")
     async def cancel(key: str) -> Response:
         return json_response(store().cancel(key))
+
+    app.include_router(router)
 
 
 def _check_size(size: int) -> None:

@@ -10,10 +10,11 @@ from plancha.engine.scheduler import BACKGROUND
 from plancha.errors import PlanchaError, RequestError
 from plancha.server.batches.journal import Journal
 from plancha.server.batches.lines import BatchFile, Line
-from plancha.server.errors import Json, UnavailableError, openai_error
+from plancha.server.errors import Json, RateLimitError, UnavailableError, openai_error
 from plancha.server.models import Models
 from plancha.server.posts import find_model, prepare
 from plancha.server.protocols.reply import Reply
+from plancha.server.request_record import RequestRecord, current
 from plancha.server.wire import whole_response
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ async def run_batch(
     journal: Journal,
     at_once: int,
     on_result: Callable[[], object],
+    owner: str = "",
 ) -> None:
     """Answer the lines that have no result yet. While there is live traffic, one at a time."""
     lines, running = (line for line in batch.lines if line.number not in journal), 0
@@ -40,7 +42,7 @@ async def run_batch(
             if not (line := next(lines, None)):
                 return
             running += 1
-            result, is_ok = await _result(models, batch, line)
+            result, is_ok = await _result(models, batch, line, owner)
             running -= 1
             journal.add(line.number, result, is_ok=is_ok)
             on_result()
@@ -55,11 +57,14 @@ async def run_batch(
         await asyncio.wait(workers)
 
 
-async def _result(models: Models, batch: BatchFile, line: Line) -> tuple[bytes, bool]:
+async def _result(models: Models, batch: BatchFile, line: Line, owner: str) -> tuple[bytes, bool]:
     name, status, problem = f"{batch.digest[:16]}-{line.number}", 200, None
     while True:
+        record = RequestRecord("BATCH", id=name).begin()
         try:
+            record.account = models.accounts.named(owner)
             body = await _answer(models, line, name)
+            record.status, record.is_complete = 200, True
             break
         except Exception as error:
             if trouble := models.trouble:  # which is no fault of the line's
@@ -67,12 +72,14 @@ async def _result(models: Models, batch: BatchFile, line: Line) -> tuple[bytes, 
             status, content = openai_error(error)
             if status == 500 and not isinstance(error, PlanchaError):
                 logger.exception("Line %d of a batch failed", line.number)
-            if status != 503:
+            if status != 503 and not (isinstance(error, RateLimitError) and error.seconds):
+                record.fail(error)
                 problem = {"code": content["error"]["type"], "message": content["error"]["message"]}
                 body = json.dumps(content).encode()
                 break
         status = 200
         await asyncio.sleep(_RETRY_SECONDS)
+    models.reporter.report(record)
     fields: Json = {"id": f"batch_req_{name}", "custom_id": line.custom_id, "error": problem}
     fields["response"] = {"status_code": status, "request_id": name, "body": 0}
     # The body is JSON already, and may be large.
@@ -81,6 +88,7 @@ async def _result(models: Models, batch: BatchFile, line: Line) -> tuple[bytes, 
 
 async def _answer(models: Models, line: Line, name: str) -> bytes:
     path, values = await models.aside(line.request)
+    current().path = path
     slot, _ = await find_model(models, path, values)
     values |= {"request_id": values.get("request_id") or name, "priority": 0}
     if values.get("seed") in (None, -1):  # so that an interruption changes no answer
@@ -93,7 +101,7 @@ async def _answer(models: Models, line: Line, name: str) -> bytes:
             choice.request.priority = BACKGROUND
         if reply.places > (limit := service.options.max_num_queued_reqs):  # so waiting is no use
             raise RequestError(f"it has more than the {limit} sequences that the queue holds")
-        with service.runner.room_for(reply.places):
+        with service.runner.admit(reply.choices, reply.places):
             if (response := await whole_response(reply)).media_type != "application/json":
                 raise RequestError("a batch's replies must be JSON", "encoding_format")
     return bytes(response.body)

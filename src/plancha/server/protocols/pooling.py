@@ -14,6 +14,7 @@ from plancha.server.protocols.prompts import list_prompts, render
 from plancha.server.protocols.reply import Reply
 from plancha.server.protocols.schemas import Conversation, PromptBody, Prompts
 from plancha.server.protocols.truncation import TokenCount, prompt_room
+from plancha.server.request_record import current
 from plancha.server.service import Service
 from plancha.text.pooling import Input, PoolingJob, Task
 from plancha.text.truncation import Truncation
@@ -103,8 +104,9 @@ class PoolingReply(Reply):
             count=TokenCount(service).add,
         )
         adapters = [service.adapter(body.model)] * len(inputs)
+        salt = current().account.salt(body.cache_salt)
         try:
-            choices = job.prepare(inputs, adapters, salt=body.cache_salt, priority=body.priority)
+            choices = job.prepare(inputs, adapters, salt=salt, priority=body.priority)
         except PromptTooLongError as error:
             error.args = (f"{error}; with {body.how_to_truncate()}, it would be cut to fit",)
             raise

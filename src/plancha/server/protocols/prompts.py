@@ -10,6 +10,7 @@ from plancha.engine.params import SamplingParams, logprob_count
 from plancha.errors import RequestError, brief, naming_index
 from plancha.server.protocols.schemas import ChatBody, Conversation, GenerationBody
 from plancha.server.protocols.truncation import encode_all
+from plancha.server.request_record import current
 from plancha.server.service import Service
 from plancha.text.beams import CANDIDATES_PER_BEAM
 from plancha.text.choice import Choice
@@ -61,7 +62,7 @@ def prepare_all(
     adapter, transfer = service.adapter(body.model), body.kv_transfer_params
     output = 1 if params.max_tokens is None else params.max_tokens
     # Each is encoded as it is asked for, so that a bad one is refused before the rest are read.
-    spec = RequestSpec(params, adapter, body.cache_salt, body.priority)
+    spec = RequestSpec(params, adapter, current().account.salt(body.cache_salt), body.priority)
     with naming_index(len(prompts) > 1) as numbered:
         encoded, kept = tee(
             encode_all(service, body, numbered(prompts), output=output, copies=params.n)

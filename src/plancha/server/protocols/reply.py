@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from plancha.server.beam_search import beam_search
 from plancha.server.errors import Json, openai_error
 from plancha.server.protocols.schemas import ChatBody, GenerationBody, PromptBody
+from plancha.server.request_record import current
 from plancha.server.service import Service
 from plancha.text.choice import Choice, Delta
 from plancha.text.outputs import Logprob
@@ -32,7 +33,7 @@ class Reply(ABC):
         self.body = body
         self.choices = choices
         self.model = body.model or service.offer.name
-        self.id = body.request_id or uuid.uuid4().hex
+        self.id = body.request_id or current().id
         self.is_streamed = isinstance(body, GenerationBody) and body.stream
 
     @property
@@ -73,7 +74,8 @@ class Reply(ABC):
 
     async def _search(self, body: GenerationBody) -> AsyncGenerator[Delta, None]:
         for _, alike in groupby(self.choices, lambda choice: id(choice.request.prompt_scores)):
-            search = beam_search(self.service, list(alike), body.cache_salt, body.length_penalty)
+            salt = current().account.salt(body.cache_salt)
+            search = beam_search(self.service, list(alike), salt, body.length_penalty)
             async with aclosing(search):
                 async for delta in search:
                     yield delta
