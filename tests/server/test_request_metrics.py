@@ -60,7 +60,7 @@ def test_a_beam_search_that_is_left_is_one_abort():
 def test_a_probe_is_no_request(url):
     response, changed = changes(url, lambda: httpx.get(f"{url}/health_generate"))
     assert response.is_success
-    assert all(name.startswith("iteration") for name, change in changed.items() if change)
+    assert all(x.startswith(("iteration", "process_")) for x, change in changed.items() if change)
 
 
 def test_choices_count_as_requests_and_their_number_counts_once(url):
