@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from plancha import LLM, SamplingParams
 from plancha.backends.kv_layout import KV_FORMATS, KvLayout
+from plancha.kv.sequence import Client
 from tests.support.architectures import write_architecture
 from tests.support.backends import INSTRUCTION_SETS, native
 from tests.support.invariance import WatchedEngine, alone
@@ -62,6 +63,18 @@ def test_same_bits_after_preemption(tiny_model, caching):
     engine = WatchedEngine(model, threads=2, pages=20, enable_prefix_caching=caching)
     assert engine.answers(jobs) == [alone(model, job) for job in jobs]
     assert engine.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "lfm2"])
+def test_same_bits_while_clients_take_each_other_s_pages(tmp_path, model_type):
+    model = open_model(write_architecture(tmp_path, model_type))
+    params = SamplingParams(seed=1, max_tokens=60)
+    jobs = [(random_tokens(45, i % 2) + random_tokens(9 * i, i), params) for i in range(9)]
+    clients = [Client(name, 1 + 2 * (name == "b")) for name in "aaaaabcbc"]
+    engine = WatchedEngine(model, pages=16, max_num_seqs=4, max_num_batched_tokens=48)
+    together = engine.answers(jobs, [0, 0, 0, 0, 0, 9, 14, 30, 31], clients)
+    assert together == [alone(model, job) for job in jobs]
+    assert engine.scheduler.preemptions and not engine.cache.pool.usage
 
 
 def test_same_bits_when_many_attend_to_a_shared_prefix(tiny_model):

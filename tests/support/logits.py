@@ -41,9 +41,11 @@ def all_logits(backend, tokens, chunk=256, retention=None, adapter=None):
     return np.concatenate(rows)
 
 
-def answers(engine, jobs, arrivals=None):
+def answers(engine, jobs, arrivals=None, clients=()):
     """Each job's tokens and the logits behind them. Job i is added before step arrivals[i]."""
     requests = [engine.prepare(*job[:2], adapter=(*job, None)[2])[0] for job in jobs]
+    for request, client in zip(requests, clients, strict=False):
+        request.client = client
     pending = dict(zip(requests, arrivals or [0] * len(jobs), strict=False))
     rows = {request: [] for request in requests}
     step = 0

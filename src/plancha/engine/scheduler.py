@@ -211,7 +211,8 @@ class Scheduler(Generic[S]):
         start = plan.ends.get(sequence, sequence.computed)
         end = min(len(sequence.tokens), start + tokens)
         while not self.cache.allocate(sequence, end):
-            if not may_preempt or self._free_pages(plan) is sequence:
+            # One that has just been admitted must not publish a page that is yet to be copied.
+            if not may_preempt or plan.page_copies or self._free_pages(plan) is sequence:
                 return False
         if sequence.remaining > 1 and sequence not in plan.ends:
             plan.prompts.append(sequence)
