@@ -26,6 +26,7 @@ add_library(plancha_core STATIC
   runtime/program.cpp
   runtime/program_attention.cpp
   runtime/program_embeddings.cpp
+  runtime/program_media.cpp
   runtime/program_recurrent.cpp
   runtime/recurrent.cpp
   runtime/routing.cpp

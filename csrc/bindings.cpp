@@ -34,9 +34,9 @@ using ProjectionArguments =
 // The format's name, the head's size, the layer group, the offset in a page, the mean keys and
 // the centroids.
 using CacheArguments = std::tuple<std::string_view, int, int, uint32_t, Floats, Floats>;
-// Queries, keys and values; their cache; and the scale, the window and the sinks.
+// Queries, keys and values; their cache; and the fields of an AttentionRule.
 using CallArguments =
-    std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>>;
+    std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>, bool>;
 // The fields of a Routing.
 using RoutingArguments =
     std::tuple<int, bool, bool, float, int, int, std::optional<Floats>, std::optional<Floats>>;
@@ -154,10 +154,10 @@ class BoundProgram : public Program {
   }
 
   AttentionCall attention(const CallArguments& arguments, const Buffer& out) {
-    const auto& [queries, keys, values, where, scale, window, sinks] = arguments;
+    const auto& [queries, keys, values, where, scale, window, sinks, sees_spans] = arguments;
     const CacheSpec found = cache_spec(where);
     const AttentionRule rule{scale, window,
-                             optional_floats(sinks, queries.shape(1) / found.head_dim)};
+                             optional_floats(sinks, queries.shape(1) / found.head_dim), sees_spans};
     return {rows(queries), rows(keys), rows(values), found, rule, rows(out)};
   }
 
@@ -308,6 +308,20 @@ NB_MODULE(_native, module) {
            [](Self self, Weights table, Buffer out) {
              self.embed_segments(self.matrix(table), self.rows(out));
            })
+      .def("given",
+           [](Self self, int first_column, std::optional<Buffer> otherwise, Buffer out) {
+             self.given(first_column, self.optional_rows(otherwise), self.rows(out));
+           })
+      .def("memorise",
+           [](Self self, Buffer keys, Buffer values, CacheArguments cache) {
+             self.memorise(self.rows(keys), self.rows(values), self.cache_spec(cache));
+           })
+      .def("attend_memory",
+           [](Self self, Buffer queries, CacheArguments cache, int kv_heads, float scale,
+              Buffer out) {
+             self.attend_memory(self.rows(queries), self.cache_spec(cache), kv_heads, scale,
+                                self.rows(out));
+           })
       .def("token_numbers", [](Self self, Buffer out) { self.token_numbers(self.rows(out)); })
       .def("embed_ngrams",
            [](Self self, Buffer history, Weights table, int columns,
@@ -340,9 +354,10 @@ NB_MODULE(_native, module) {
            })
       .def("rope_angles",
            [](Self self, Floats frequencies, float magnitude, float growth, int period, int lag,
-              Buffer out) {
-             self.rope_angles({self.span(frequencies), magnitude, growth, period, lag},
-                              self.rows(out));
+              Array<const int32_t, 1> axes, Buffer out) {
+             self.rope_angles(
+                 {self.span(frequencies), magnitude, growth, period, lag, self.span(axes)},
+                 self.rows(out));
            })
       .def("project_heads",
            [](Self self, Buffer x, std::vector<Weights> matrices, int columns, Buffer out) {
@@ -365,9 +380,9 @@ NB_MODULE(_native, module) {
            })
       .def("attend_again",
            [](Self self, Buffer queries, CacheArguments cache, int kv_heads, float scale,
-              int window, Buffer out) {
+              int window, bool sees_spans, Buffer out) {
              self.attend_again(self.rows(queries), self.cache_spec(cache), positive(kv_heads),
-                               {scale, window, nullptr}, self.rows(out));
+                               {scale, window, nullptr, sees_spans}, self.rows(out));
            })
       .def("attend", [](Self self, CallArguments call,
                         Buffer out) { self.attend(self.attention(call, out)); })

@@ -55,7 +55,8 @@ inline LogitsRequest read_logits_request(nb::handle wanted) {
           .banned = field<std::vector<int>>(wanted, "banned"),
           .prompt = packed_field<int>(wanted, "prompt"),
           .output = packed_field<TokenCount>(wanted, "output"),
-          .named = field<std::vector<int>>(wanted, "named")};
+          .named = field<std::vector<int>>(wanted, "named"),
+          .grouped_from = field<int>(wanted, "grouped_from")};
 }
 
 // An Adapter that keeps its arrays alive.
@@ -96,6 +97,25 @@ inline StateChunk read_state(nb::handle state, Range rows, int start) {
   return chunk;
 }
 
+// The tokens borrow the given rows, which the batch keeps alive.
+inline void read_media(nb::handle media, std::span<Token> tokens) {
+  for (nb::handle span : media.attr("spans")) {
+    const auto rows = nb::cast<Array<const float, 2>>(span.attr("rows"), false);
+    const int first = field<int>(span, "first"), count = int(rows.shape(0));
+    const bool is_two_way = field<bool>(span, "is_two_way");
+    require(first >= 0 && first + rows.shape(0) <= tokens.size(), "a span lies outside its chunk");
+    for (int row = 0; row < count; ++row) {
+      tokens[first + row].given = {&rows(row, 0), int(rows.shape(1))};
+      tokens[first + row].ahead = is_two_way ? count - 1 - row : 0;
+    }
+  }
+  if (const auto shifts = field<std::optional<Array<const int32_t, 2>>>(media, "shifts")) {
+    require(shifts->shape(0) == tokens.size() && shifts->shape(1) == 3, "shifts have a bad shape");
+    for (size_t row = 0; row < tokens.size(); ++row)
+      std::copy_n(&(*shifts)(row, 0), 3, tokens[row].shifts.data());
+  }
+}
+
 inline Batch read_batch(nb::handle source) {
   Batch batch;
   for (nb::handle chunk : source.attr("chunks")) {
@@ -109,6 +129,12 @@ inline Batch read_batch(nb::handle source) {
     }
     if (const nb::object state = chunk.attr("state"); !state.is_none())
       batch.states.push_back(read_state(state, {first_row, int(batch.tokens.size())}, start));
+    if (const nb::object media = chunk.attr("media"); !media.is_none()) {
+      read_media(media, std::span(batch.tokens).subspan(first_row));
+      if (const nb::object memory = media.attr("memory"); !memory.is_none())
+        batch.memories.push_back(
+            {field<std::vector<int>>(memory, "pages"), field<int>(memory, "tokens")});
+    }
     auto tables = field<std::vector<std::vector<int>>>(chunk, "page_tables");
     if (sequence == 0) batch.groups = int(tables.size());
     require(batch.groups > 0 && int(tables.size()) == batch.groups,

@@ -135,6 +135,15 @@ constexpr RowOp kRowOps[] = {
        for (int i = 0; i < padded(call.out.width); i += kLanes)
          store(out + i, (sigmoid(load<F32>(x + i) * (2 / limit)) - 0.5f) * (2 * limit));
      }},
+    // The weights are the least value and the greatest.
+    {"clamp", [](const RowCall& call) { return has_runs(call, 1) && call.weights[0].size == 2; },
+     [](const RowCall& call, int row) {
+       const float *x = call.inputs[0][row], *bounds = call.weights[0].data;
+       const float least = bounds[0], greatest = bounds[1];
+       float* out = call.out[row];
+       for (int i = 0; i < call.out.width; ++i)
+         out[i] = x[i] < least ? least : x[i] > greatest ? greatest : x[i];
+     }},
     // sign(x) * sqrt(max(|x|, number))
     {"signed_root", [](const RowCall& call) { return has_runs(call, 1); },
      [](const RowCall& call, int row) {

@@ -41,7 +41,8 @@ void Attention::plan(const Batch& batch) {
     for (; end < std::min(begin + kTileTokens, int(order_.size())) &&
            first_page(order_[end]) == first_page(order_[begin]);
          ++end)
-      segments = std::max(segments, member(end).position / kSegmentTokens + 1);
+      segments =
+          std::max(segments, (member(end).position + member(end).ahead) / kSegmentTokens + 1);
     tiles_.push_back({{begin, end}, segments, int(segment_tiles_.size()), slots_});
     segment_tiles_.insert(segment_tiles_.end(), segments, int(tiles_.size()) - 1);
     slots_ += size_t(segments) * (end - begin);
@@ -92,7 +93,8 @@ Query Attention::sight(const AttentionLayer& layer, int index, int segment) cons
   const Token& token = member(index);
   const int window = layer.rule.window;
   const int first = segment * kSegmentTokens, end = token.position + 1 - first;
-  const Range keys = {end > window ? end - window : 0, std::min(end, kSegmentTokens)};
+  const Range keys = {end > window ? end - window : 0,
+                      std::min(end + token.ahead * layer.rule.sees_spans, kSegmentTokens)};
   if (layer.unchosen && end > 0) {
     const uint32_t* words = (*layer.unchosen)[order_[index]].data() + segment * kSegmentPages;
     int left_out = 0;

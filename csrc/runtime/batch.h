@@ -1,6 +1,7 @@
 // One step's input and output. backends/batch.py defines their meaning.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -20,7 +21,16 @@ struct Token {
   int id;
   int position;
   int sequence;
-  int segment = 0;  // 1 in the second text of a pair
+  int segment = 0;                 // 1 in the second text of a pair
+  int ahead = 0;                   // how many of the tokens after it are in its two-way span
+  std::array<int, 3> shifts = {};  // of its time, row and column from its position, for RoPE
+  FloatSpan given = {};            // its row, if it brings one
+};
+
+// The pages with the keys and values of another input, such as a recording.
+struct Memory {
+  std::vector<int> pages;
+  int tokens = 0;
 };
 
 struct Bias {
@@ -52,6 +62,7 @@ struct LogitsRequest {
   std::span<const int> prompt;
   std::span<const TokenCount> output;
   std::vector<int> named = {};
+  int grouped_from = 0;
 };
 
 struct Retention {
@@ -84,6 +95,7 @@ struct Batch {
   std::vector<Retention> retentions = {};     // each sequence's; empty if all keep everything
   int groups = 1;
   std::vector<StateChunk> states = {};  // each sequence's, if the model has recurrent layers
+  std::vector<Memory> memories = {};    // each sequence's, if the model has cross attention
 
   const std::vector<int>& page_table(int sequence, int group) const {
     return page_tables[size_t(sequence) * groups + group];

@@ -19,6 +19,7 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
       schedule_(schedule),
       pool_(threads),
       attention_(kernels, pool_),
+      cross_attention_(kernels, pool_),
       bidirectional_(kernels, pool_),
       heavy_hitters_(kernels, pool_),
       fetcher_(kernels, pool_),
@@ -142,13 +143,17 @@ void Program::mix_experts(Rows x, Rows scores, Experts experts, Rows add_to, Row
 void Program::rope_angles(const RopeAngles& rope, Rows out) {
   const size_t half = rope.frequencies.size();
   require(size_t(out.width) == 2 * half && rope.period > 0, "the rotation has the wrong width");
+  require(rope.axes.empty() || rope.axes.size() == half, "a frequency has no axis");
+  for (int axis : rope.axes) require(axis >= 0 && axis < 3, "no such axis");
   unfused_.push_back([=](const Step& step, int row) {
-    const int position = step.batch.tokens[row].position;
+    const Token& token = step.batch.tokens[row];
+    const int position = token.position;
     const float magnitude =
         rope.magnitude * (1 + rope.growth * std::log1p(float(position / rope.period)));
     for (size_t i = 0; i < half; ++i) {
       // Models are trained with the angle rounded to a float.
-      const double angle = (float(position) - rope.lag) * rope.frequencies[i];
+      const int64_t shift = rope.axes.empty() ? 0 : token.shifts[rope.axes[i]];
+      const double angle = (float(position + shift) - rope.lag) * rope.frequencies[i];
       out[row][i] = float(std::cos(angle)) * magnitude;
       out[row][half + i] = float(std::sin(angle)) * magnitude;
     }
@@ -200,6 +205,8 @@ void Program::sample(Rows logits) {
 }
 
 void Program::finish() {
+  require(!has_cache_, "an encoder has no cache");
+  is_encoder_ = true;
   add_stage({"the end", [](Step&) {}});
 }
 
@@ -253,6 +260,7 @@ void Program::check(const Batch& batch) const {
     for (std::span<const int> ids : {wanted.prompt, {wanted.banned}, {wanted.named}})
       std::ranges::for_each(ids, check_id);
     std::ranges::for_each(wanted.output, check_id, &TokenCount::token);
+    check_id(wanted.grouped_from);
     if (!wanted.sampling) {
       check_id(wanted.token);
       continue;
@@ -266,12 +274,14 @@ void Program::check(const Batch& batch) const {
 
 std::vector<Sample> Program::run(const Batch& batch, std::vector<Timing>* timings) {
   check(batch);
+  check_media(batch);
   ThreadPool::Turn turn(pool_);
   recurrent_.plan(batch);
   for (const auto& [from, to] : batch.page_copies)
     for (const auto& [data, pages, size] : {pages_, slow_pages_})
       if (size) std::memmove(data + to * size, data + from * size, size);
   is_encoder_ ? bidirectional_.plan(batch) : attention_.plan(batch);
+  if (reads_memory_) plan_memories(batch);
   Step step{batch, turn, int(batch.tokens.size()),
             std::vector<Sample>(is_encoder_ ? 0 : batch.logits_requests.size())};
   if (!batch.adapters.empty())

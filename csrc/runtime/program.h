@@ -65,6 +65,7 @@ struct RopeAngles {
   float growth = 0;
   int period = 1;
   int lag = 0;
+  std::span<const int32_t> axes = {};
 };
 
 struct NgramHash {
@@ -94,6 +95,8 @@ class Program {
   void embed(PackedMatrix table, float scale, Rows out);
   void embed_positions(PackedMatrix table, Rows out);
   void embed_segments(PackedMatrix table, Rows out);
+  // Some columns of the row that a token brings. For any other token: `otherwise`, or zeros.
+  void given(int first_column, Rows otherwise, Rows out);
   void token_numbers(Rows out);
   void embed_ngrams(Rows history, PackedMatrix table, int columns, const NgramHash& hashing,
                     Rows out);
@@ -117,6 +120,9 @@ class Program {
   void attend_again(Rows queries, const CacheSpec& cache, int kv_heads, AttentionRule rule,
                     Rows out);
   void attend_bidirectionally(const BidirectionalLayer& layer);
+  // The two halves of cross attention, which are usually in two programs that share a pool.
+  void memorise(Rows keys, Rows values, const CacheSpec& cache);
+  void attend_memory(Rows queries, const CacheSpec& cache, int kv_heads, float scale, Rows out);
   // The weights are as in Convolution.
   void convolve(Rows x, std::span<const float> weights, bool has_silu,
                 std::span<const TilePlace> tiles, Rows out);
@@ -163,21 +169,29 @@ class Program {
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);
+  // Encodes a row's keys and values, and puts them in a token's place among these pages.
+  void store(const LayerCache& cache, Rows keys, Rows values, int row, int position,
+             const std::vector<int>& pages);
   void check(const Batch& batch) const;
+  void check_media(const Batch& batch) const;
+  void plan_memories(const Batch& batch);
 
   const Kernels& kernels_;
   const int max_tokens_;
   const PagePool pages_, slow_pages_;
-  bool evicts_ = false, has_index_ = false, is_encoder_ = false;
+  bool has_cache_ = false, evicts_ = false, has_index_ = false, is_encoder_ = false;
   bool reads_every_page_ = false;  // up to a token's own, so none of those may be freed
   bool is_embedded_ = false, is_selected_ = false, attends_when_selected_ = false;
   Batch selected_;  // the tokens whose rows are left, for that attention
+  bool writes_memory_ = false, reads_memory_ = false;
+  Batch recalling_;  // each token as if it were the last of its memory, so that it sees all of it
+  int given_width_ = 0;
   int layer_groups_ = 1;
   int vocabulary_ = 0;
   int positions_ = kMaxSize;
   const Schedule schedule_;
   ThreadPool& pool_;
-  Attention attention_;
+  Attention attention_, cross_attention_;
   BidirectionalAttention bidirectional_;
   HeavyHitters heavy_hitters_;
   Fetcher fetcher_;

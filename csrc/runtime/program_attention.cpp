@@ -28,25 +28,29 @@ AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, s
           "attention's inputs do not fit together");
   require(spec.layer_group >= 0 && spec.layer_group < kMaxSize, "no such layer group");
   layer_groups_ = std::max(layer_groups_, spec.layer_group + 1);
+  has_cache_ = true;
   const LayerCache cache = locate(pool, spec, keys.width / spec.head_dim, trailer);
   encoded_.reserve(size_t(max_tokens_) * cache.heads * cache.token_bytes());
   return {cache, rule, queries, out};
 }
 
+void Program::store(const LayerCache& cache, Rows keys, Rows values, int row, int position,
+                    const std::vector<int>& pages) {
+  const size_t size = cache.token_bytes();
+  std::byte* encoded = encoded_.data() + row * cache.heads * size;
+  cache.encode(kernels_, keys[row], values[row], encoded, size);
+  for (int head = 0; head < cache.heads; ++head)
+    cache.format->put(encoded + head * size, cache.head_dim, position % kPageTokens,
+                      cache.slab(pages[position / kPageTokens], head));
+}
+
 void Program::attend(const AttentionCall& call, const KeyMasks* unchosen) {
   AttentionLayer layer = admit(call, pages_);
   layer.unchosen = unchosen;
-  const size_t size = layer.cache.token_bytes();
   unfused_.push_back([=, this](const Step& step, int row) {
-    const LayerCache& cache = layer.cache;
     const Token& token = step.batch.tokens[row];
-    const int page =
-        step.batch.page_table(token.sequence, cache.layer_group)[token.position / kPageTokens];
-    std::byte* encoded = encoded_.data() + row * cache.heads * size;
-    cache.encode(kernels_, call.keys[row], call.values[row], encoded, size);
-    for (int head = 0; head < cache.heads; ++head)
-      cache.format->put(encoded + head * size, cache.head_dim, token.position % kPageTokens,
-                        cache.slab(page, head));
+    store(layer.cache, call.keys, call.values, row, token.position,
+          step.batch.page_table(token.sequence, layer.cache.layer_group));
   });
   add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
              [=, this](const Step&) { return attention_.work(layer); }});
@@ -78,8 +82,7 @@ void Program::attend_again(Rows queries, const CacheSpec& cache, int kv_heads, A
 }
 
 void Program::attend_bidirectionally(const BidirectionalLayer& layer) {
-  require(!pages_.page_bytes && !slow_pages_.page_bytes && !is_selected_,
-          "an encoder has no cache, and attends to all its rows");
+  require(!has_cache_ && !is_selected_, "an encoder has no cache, and attends to all its rows");
   bidirectional_.admit(layer, max_tokens_);
   if (!layer.biases.empty()) positions_ = std::min(positions_, layer.longest_biased());
   is_encoder_ = true;

@@ -77,10 +77,20 @@ Sample Sampler::sample(float* logits, const LogitsRequest& request, int position
         logits[token] = request.allowed[token / 8] >> token % 8 & 1 ? logits[token] : -HUGE_VALF;
       return 0;
     });
+  if (request.grouped_from) prefer_group(logits, request.grouped_from);
   Sample sample;
   sample.token = request.sampling ? choose(logits, request, position) : request.token;
   if (sample.token >= 0 && request.logprobs) score(logits, request, sample);
   return sample;
+}
+
+void Sampler::prefer_group(float* logits, int first) const {
+  const int rival = kernels_.argmax(logits, first);
+  if (rival < 0) return;
+  double odds = 0;
+  for (int token = first; token < vocabulary_; ++token)
+    odds += std::exp(logits[token] - logits[rival]);
+  if (odds > 1) std::fill_n(logits, first, -HUGE_VALF);
 }
 
 int Sampler::best_of(const float* logits) const {

@@ -33,6 +33,7 @@ class Sampler {
   // Gives body(tokens) for each slice.
   template <class Body>
   auto map_slices(const Body& body) const;
+  void prefer_group(float* logits, int first) const;
   int best_of(const float* logits) const;
   float exponentiate(const float* logits, float top, float scale);
   void keep_over(float bar);

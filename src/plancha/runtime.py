@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 from weakref import WeakValueDictionary
 
-from plancha import machine
+from plancha import machine, media
 from plancha.address import Address
 from plancha.backends.batch import Backend, LocalBackend
 from plancha.backends.calibration import Calibration
@@ -22,6 +22,7 @@ from plancha.backends.sizing import DRAFT_KV_SHARE
 from plancha.capabilities import Feature, FromBackend
 from plancha.config import Config
 from plancha.engine.engine import Engine
+from plancha.engine.hearing import Hearing, WhisperTokens
 from plancha.engine.speculation.config import Drafting, SpeculationConfig
 from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
@@ -40,6 +41,7 @@ from plancha.kv.pool import PagePool
 from plancha.kv.tiers import Tiers
 from plancha.models.loading import LoadedModel, load_model
 from plancha.models.pooler import Pooler, read_pooler
+from plancha.models.whisper import Whisper
 from plancha.progress import format_bytes
 from plancha.text.generator import Generator, sampling_defaults
 from plancha.text.tokenizer import Tokenizer
@@ -55,6 +57,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ENCODER = Feature("an encoder", [FromBackend.ENCODERS])
+_WHISPER = Feature("Whisper", [FromBackend.TOWERS])
 
 
 @dataclass
@@ -110,9 +113,10 @@ class Runtime:
             source, config, room_for_weights(loaders, config.device)
         )
         cache, drafting = config.cache, config.speculation.drafting()
-        if model.is_encoder:
-            loaders = usable_loaders(config.device, [*config.features(), _ENCODER])
-        workload, events = workload_of(config), _open_events(cache)
+        if model.is_encoder or model.transcribes:
+            nature = _ENCODER if model.is_encoder else _WHISPER
+            loaders = usable_loaders(config.device, [*config.features(), nature])
+        workload, events = workload_of(config, model), _open_events(cache)
         folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
         if events:
             holding.cleanup.callback(events.close)
@@ -127,8 +131,9 @@ class Runtime:
         guest = draft.network if draft else None
         loaded = self._load_backend(loaders, model, workload, holding, draft=guest)
         scheduler = replace(config.scheduler, max_num_batched_tokens=loaded.step_tokens)
-        backend = loaded.backend
-        pool = PagePool(backend.pages, backend.page_tokens, prefix_caching=cache.shares_pages)
+        backend, hearing = loaded.backend, _open_hearing(model, loaded, config)
+        pages = hearing.first_page if hearing else backend.pages
+        pool = PagePool(pages, backend.page_tokens, prefix_caching=cache.shares_pages)
         tiers = None
         if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
             tiers = holding.cleanup.enter_context(closing(Tiers(cast(LocalBackend, backend))))
@@ -168,6 +173,7 @@ class Runtime:
             checkpoint.config.values,
             pooler=pooler,
             only_pools=model.only_pools,
+            hearing=hearing,
         )
 
     def _model_drafter(
@@ -238,6 +244,16 @@ def read_parts(source: str, config: Config, memory: int | None) -> Parts:
         raise ModelError(
             f"{source} has a WordPiece tokenizer, which is not supported for generating"
         )
+    if model.transcribes:
+        media.require("av", "Whisper")
+        refusal = ModelError("this model only transcribes, and gives no embeddings")
+        # Its context is short, and any less would cut a window's text off.
+        whole = replace(
+            config, model=replace(config.model, max_model_len=model.network.max_positions)
+        )
+        return Parts(
+            model, vocabulary, refusal, _without_cache(whole, config.cache.kv_cache_memory_bytes)
+        )
     try:
         pooler = read_pooler(checkpoint, model.network, vocabulary.tokenizer.token_id)
     except ModelError as error:
@@ -247,19 +263,29 @@ def read_parts(source: str, config: Config, memory: int | None) -> Parts:
     length, own = pooler.max_length, config.model
     if model.only_pools and length and length < model.network.max_positions:
         config = replace(config, model=replace(own, max_model_len=own.max_model_len or length))
-    if model.is_encoder:  # which has no cache to set up, and nothing to guess
-        memory_share = config.cache.gpu_memory_utilization
-        config = replace(
-            config,
-            cache=CacheConfig(enable_prefix_caching=False, gpu_memory_utilization=memory_share),
-            speculation=SpeculationConfig(speculation=False),
-        )
-        if config.scheduler.scheduling_policy == "slo":
-            config = replace(config, scheduler=replace(config.scheduler, scheduling_policy="fcfs"))
-    return Parts(model, vocabulary, pooler, config)
+    return Parts(model, vocabulary, pooler, _without_cache(config) if model.is_encoder else config)
 
 
-def workload_of(config: Config) -> Workload:
+def _without_cache(config: Config, kv_bytes: int | None = None) -> Config:
+    """For a model that has no prefixes to keep, and nothing to guess."""
+    cache = CacheConfig(
+        enable_prefix_caching=False,
+        gpu_memory_utilization=config.cache.gpu_memory_utilization,
+        kv_cache_memory_bytes=kv_bytes,
+    )
+    if config.scheduler.scheduling_policy == "slo":
+        config = replace(config, scheduler=replace(config.scheduler, scheduling_policy="fcfs"))
+    return replace(config, cache=cache, speculation=SpeculationConfig(speculation=False))
+
+
+def _open_hearing(model: LoadedModel, loaded: LoadedBackend, config: Config) -> Hearing | None:
+    if not isinstance(network := model.network, Whisper):
+        return None
+    tokens = WhisperTokens.read(model.checkpoint.generation_config(), network.vocab_size)
+    return Hearing(network, loaded.towers[0], tokens, config.scheduler.max_num_seqs, loaded.context)
+
+
+def workload_of(config: Config, model: LoadedModel | None = None) -> Workload:
     cache, scheduler, path = config.cache, config.scheduler, config.cache.kv_calibration
     calibration = Calibration.read(user_path(path)) if path else None
     form = KV_FORMATS[cache.kv_cache_dtype]

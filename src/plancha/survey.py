@@ -9,11 +9,11 @@ from typing import Any
 
 from plancha.backends.choice import room_for_weights, usable_loaders
 from plancha.backends.cpu.loader import plan_for
-from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.sizing import DRAFT_KV_SHARE, context_of
 from plancha.config import Config
 from plancha.errors import ModelError, first_line
 from plancha.models import text_config
+from plancha.models.loading import LoadedModel
 from plancha.models.pooler import Pooler
 from plancha.runtime import read_parts, workload_of
 from plancha.text.template import ChatTemplate
@@ -35,7 +35,7 @@ class Survey:
     file_format: str
     weight_format: str  # that most of them have
     parameters: int
-    tasks: frozenset[str]  # of generate, embed, classify and score, those that it was trained for
+    tasks: frozenset[str]  # of generate, see, transcribe, embed, classify and score
     width: int  # of an embedding
     context: int
     template: ChatTemplate
@@ -63,24 +63,24 @@ def survey(source: str, config: Config, *, must_fit: bool = True) -> Survey:
     try:
         memory = room_for_weights(loaders, config.device) if must_fit else None
         model, vocabulary, pooler, config = read_parts(source, config, memory)
-        plan, needs = plan_for(model, workload := workload_of(config))
+        plans, needs = plan_for(model, workload := workload_of(config, model))
     except OSError as error:
         raise ModelError(f"cannot read {source}: {first_line(error)}") from error
     context = context_of(model.network.max_positions, workload)
 
     def kv_bytes(tokens: int) -> int:
-        pages = workload.pages_needed(plan.kv.windows, tokens, workload.step_tokens, PAGE_TOKENS)
-        return (pages + needs.state_pages) * needs.page_bytes
+        pages = workload.sequence_pages(plans[0].kv.windows, tokens)
+        return (pages + needs.fixed_pages) * needs.page_bytes
 
     formats: Counter[str] = Counter()
-    for matrix in plan.matrices:
+    for matrix in (each for plan in plans for each in plan.matrices):
         formats[matrix.format.name] += matrix.rows * matrix.columns
     found = Survey(
         architecture=model.checkpoint.config.text("model_type"),
         file_format="gguf" if isinstance(model.checkpoint, GgufCheckpoint) else "safetensors",
         weight_format=formats.most_common(1)[0][0],
         parameters=formats.total(),
-        tasks=trained_tasks(pooler, only_pools=model.only_pools),
+        tasks=_tasks(model, pooler),
         width=pooler.width if isinstance(pooler, Pooler) else 0,
         context=context,
         template=vocabulary.template(),
@@ -115,9 +115,11 @@ def is_supported(model: LocalModel) -> bool:
     return False
 
 
-def trained_tasks(pooler: Pooler | ModelError, *, only_pools: bool) -> frozenset[str]:
-    if not (isinstance(pooler, Pooler) and (pooler.is_trained or only_pools)):
-        return frozenset(["generate"])
+def _tasks(model: LoadedModel, pooler: Pooler | ModelError) -> frozenset[str]:
+    if model.transcribes:
+        return frozenset(["transcribe"])
+    if not (isinstance(pooler, Pooler) and (pooler.is_trained or model.only_pools)):
+        return frozenset(["generate", *["see"] * bool(model.vision)])
     if len(pooler.labels) == 1:
         return frozenset(["classify", "score"])
     return frozenset(["classify" if pooler.labels else "embed"])

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plancha.graph.layers import Linear
 from plancha.weights.formats import Floats
@@ -45,6 +46,30 @@ class State(NamedTuple):
     drafts: int = 0  # how many of the chunk's last tokens leave the state as it is
 
 
+class Span(NamedTuple):
+    """Consecutive tokens that bring rows of their own, such as an image's."""
+
+    first: int  # within the chunk
+    rows: Floats  # contiguous
+    is_two_way: bool = False  # if so, the chunk must not end before the span does
+
+
+class Memory(NamedTuple):
+    """The pages with the keys and values for a sequence's cross attention."""
+
+    pages: Sequence[int]
+    tokens: int
+
+
+class Media(NamedTuple):
+    """What a chunk has of images or sound."""
+
+    spans: Sequence[Span] = ()
+    # For M-RoPE: each token's time, row and column, less its position.
+    shifts: NDArray[np.int32] | None = None
+    memory: Memory | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence."""
@@ -58,6 +83,7 @@ class Chunk:
     retention: Retention | None = None
     state: State | None = None  # if the model has recurrent layers
     second_text: int = 0  # where it begins, if an encoder's input is a pair
+    media: Media | None = None
 
 
 def tables_of(pages: Sequence[int], groups: int) -> list[list[int]]:
@@ -120,6 +146,8 @@ class LogitsRequest:
     prompt: bytes = b""
     output: bytes = b""
     rows: int = 1  # an encoder reports the states of this many, from `row` on
+    # If the tokens from this one on are together likelier than any other is, only they exist.
+    grouped_from: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +172,13 @@ def hidden_samples(batch: Batch, states: Floats) -> list[Sample]:
     """An encoder's results, from the states of all the rows that were wanted."""
     spans = pairwise(accumulate((wanted.rows for wanted in batch.logits_requests), initial=0))
     return [Sample(0, 0.0, 0, [], hidden=states[start:end].copy()) for start, end in spans]
+
+
+def run_tower(tower: "Backend", rows: Floats, memory: Memory | None = None) -> Floats:
+    media = Media([Span(0, np.ascontiguousarray(rows, np.float32))], memory=memory)
+    chunk = Chunk([0] * len(rows), 0, [[]], media=media)
+    [sample] = tower.run(Batch([chunk], [LogitsRequest(0, hidden=True, rows=len(rows))]))
+    return np.asarray(sample.hidden)
 
 
 class LowRank(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from plancha.backends.batch import Backend
 from plancha.backends.config import STEP_TOKENS, DeviceConfig
-from plancha.backends.kv_layout import KvLayout
+from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.capabilities import Feature
 from plancha.graph.ops import Model
 from plancha.models.loading import LoadedModel
@@ -34,10 +34,14 @@ class Workload:
     # The most that the cache manager gives one sequence. It takes the layer groups' windows, and
     # the tokens in the context, in a step and in a page.
     pages_needed: Callable[[Sequence[int | None], int, int, int], int]
+    longest_span: int = 0  # of an image whose tokens must all be in one step
 
     @property
     def step_tokens(self) -> int:
         return self.max_num_batched_tokens or STEP_TOKENS
+
+    def sequence_pages(self, windows: Sequence[int | None], tokens: int) -> int:
+        return self.pages_needed(windows, tokens, self.step_tokens + self.longest_span, PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class LoadedBackend(NamedTuple):
     draft_backend: str = "cpu"  # that runs a model which drafts for it
     failure: Callable[[], str | None] = lambda: None  # what has gone wrong between steps
     close: Callable[[], None] = lambda: None  # gives back what dropping it would not
+    towers: Sequence[Backend] = ()  # for those of the model
 
 
 class Loader(Protocol):

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.batch import Batch, Chunk, Sample, hidden_samples
+from plancha.backends.batch import Batch, Chunk, Media, Sample, hidden_samples
 from plancha.backends.reference_sampler import sample_token
 from plancha.graph import nodes
 from plancha.graph.layer_groups import layer_groups
-from plancha.graph.layers import Activation, AttentionState, Linear, Routing
+from plancha.graph.layers import Activation, AttentionState, CrossAttention, Linear, Routing
 from plancha.graph.nodes import Graph, Node, Value
 from plancha.graph.passes import last_uses
 from plancha.weights.formats import Floats
@@ -40,6 +40,7 @@ class ReferenceBackend:
         self._values = cache(Tensor.values)
         self._caches: dict[AttentionState, Floats] = {}
         self._index_keys: dict[int, Floats] = {}  # by layer
+        self.memories: dict[tuple[CrossAttention, int], Floats] = {}  # by layer and first page
         self._unchosen: list[NDArray[np.bool_]] = []  # each chunk's [token, key]
         self._batch = Batch((), ())
 
@@ -72,6 +73,14 @@ class ReferenceBackend:
             0 < each.second_text <= at for each in chunks for at in range(len(each.tokens))
         ]
         return table[np.minimum(are_second, len(table) - 1)]
+
+    def given(self, node: nodes.Given, otherwise: Floats | None = None) -> Floats:
+        out = np.zeros((len(self._tokens()), node.out.width), np.float32)
+        out += 0 if otherwise is None else otherwise
+        for chunk, rows in self._chunk_rows():
+            for first, own, _ in _media(chunk).spans:
+                out[rows][first : first + len(own)] = own[:, node.first_column :][:, : out.shape[1]]
+        return out
 
     def token_numbers(self, node: nodes.TokenNumbers) -> Floats:
         return np.array(self._tokens(), np.float32)[:, None].repeat(node.out.width, 1) + 1
@@ -123,7 +132,11 @@ class ReferenceBackend:
 
     def rope_angles(self, node: nodes.RopeAngles) -> Floats:
         rope, positions = node.rope, np.array(self._positions(), np.float32)[:, None]
-        angles = (positions - rope.lag) * rope.frequencies
+        turns = positions.repeat(len(rope.frequencies), 1)
+        for chunk, rows in self._chunk_rows():
+            if rope.axes and (shifts := _media(chunk).shifts) is not None:
+                turns[rows] += shifts[:, rope.axes]
+        angles = (turns - rope.lag) * rope.frequencies
         magnitude = rope.magnitude * (1 + rope.growth * np.log1p(positions // rope.period))
         return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * magnitude)
 
@@ -177,7 +190,10 @@ class ReferenceBackend:
             grouped = queries[rows].reshape(len(new), state.kv_heads, -1, state.head_dim)
             scores = grouped.transpose(1, 2, 0, 3) @ seen[0].swapaxes(-1, -2) * state.scale
             ages = new[:, None] - positions
-            scores = np.where((ages < 0) | (ages >= (state.window or np.inf)), -np.inf, scores)
+            ahead = np.zeros((len(new), 1), int)
+            for first, own, is_two_way in _media(chunk).spans if state.sees_spans else ():
+                ahead[first : first + len(own), 0] = np.arange(len(own))[::-1] * is_two_way
+            scores = np.where((ages < -ahead) | (ages >= (state.window or np.inf)), -np.inf, scores)
             if state.index:
                 scores = np.where(self._unchosen.pop(0), -np.inf, scores)
             sinks = np.array(-np.inf, np.float32)
@@ -200,9 +216,22 @@ class ReferenceBackend:
             if rule.biases is not None:
                 scores += rule.biases[:, offsets + rule.biases.shape[1] // 2]
             scores[:, np.abs(offsets) >= (rule.window or np.inf)] = -np.inf
-            weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-            mixed = weights @ values / weights.sum(axis=-1, keepdims=True)
-            out[rows] = mixed.swapaxes(0, 1).reshape(len(positions), -1)
+            out[rows] = _mixed(scores, values)
+        return out
+
+    def memorise(self, node: nodes.Memorise, keys: Floats, values: Floats) -> Floats:
+        for chunk, rows in self._chunk_rows():
+            self.memories[_memory_key(node, chunk)] = np.stack([keys[rows], values[rows]])
+        return keys
+
+    def attend_memory(self, node: nodes.AttendMemory, queries: Floats) -> Floats:
+        rule, out = node.attention, np.empty_like(queries)
+        for chunk, rows in self._chunk_rows():
+            own, keys, values = (
+                x.reshape(len(x), -1, rule.head_dim).swapaxes(0, 1)
+                for x in (queries[rows], *self.memories[_memory_key(node, chunk)])
+            )
+            out[rows] = _mixed(own @ keys.mT * rule.scale, values)
         return out
 
     def convolve(self, node: nodes.Convolve, x: Floats) -> Floats:
@@ -271,6 +300,24 @@ class ReferenceBackend:
             first += len(chunk.tokens)
 
 
+def _media(chunk: Chunk) -> Media:
+    return chunk.media or Media()
+
+
+def _memory_key(
+    node: nodes.Memorise | nodes.AttendMemory, chunk: Chunk
+) -> tuple[CrossAttention, int]:
+    memory = _media(chunk).memory
+    return node.attention, memory.pages[0] if memory else 0
+
+
+def _mixed(scores: NDArray[np.floating[Any]], values: Floats) -> Floats:
+    """From [head, token, key] and [head, key, dimension], a row for each token."""
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    mixed: Floats = weights @ values / weights.sum(axis=-1, keepdims=True)
+    return mixed.swapaxes(0, 1).reshape(scores.shape[1], -1)
+
+
 def _activated(x: Floats, activation: Activation) -> Floats:
     if activation.is_erf:
         return np.asarray(x * np.vectorize(math.erfc, [np.float32])(-x * 0.5**0.5) / 2)
@@ -328,12 +375,14 @@ def _gated(gate: Floats, up: Floats, activation: Activation) -> Floats:
 KERNELS: dict[type[Node], Callable[..., Floats]] = {
     nodes.Embed: ReferenceBackend.embed,
     nodes.EmbedSegments: ReferenceBackend.embed_segments,
+    nodes.Given: ReferenceBackend.given,
     nodes.TokenNumbers: ReferenceBackend.token_numbers,
     nodes.EmbedNgrams: ReferenceBackend.embed_ngrams,
     nodes.Add: lambda _, node, x, y: x + y,
     nodes.Multiply: _multiply,
     nodes.Scale: lambda _, node, x: x * node.factor,
     nodes.Cap: lambda _, node, x: np.tanh(x / node.limit) * node.limit,
+    nodes.Clamp: lambda _, node, x: x.clip(*node.bounds),
     nodes.SignedRoot: lambda _, node, x: np.sign(x) * np.sqrt(np.abs(x).clip(node.floor)),
     nodes.Join: _join,
     nodes.Normalise: ReferenceBackend.normalise,
@@ -347,6 +396,8 @@ KERNELS: dict[type[Node], Callable[..., Floats]] = {
     nodes.Attend: ReferenceBackend.attend,
     nodes.AttendAgain: ReferenceBackend.attend,
     nodes.AttendBidirectionally: ReferenceBackend.attend_bidirectionally,
+    nodes.Memorise: ReferenceBackend.memorise,
+    nodes.AttendMemory: ReferenceBackend.attend_memory,
     nodes.Convolve: ReferenceBackend.convolve,
     nodes.Recur: ReferenceBackend.recur,
     nodes.Select: ReferenceBackend.select,

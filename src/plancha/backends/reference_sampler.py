@@ -13,6 +13,10 @@ def sample_token(logits: Floats, request: LogitsRequest, position: int) -> Sampl
     if request.allowed:
         bits = np.unpackbits(np.frombuffer(request.allowed, np.uint8), bitorder="little")
         logits = np.where(bits[: len(logits)], logits, np.float32(-np.inf))
+    if (first := request.grouped_from) and np.logaddexp.reduce(logits[first:]) > logits[
+        :first
+    ].max():
+        logits = np.where(np.arange(len(logits)) < first, np.float32(-np.inf), logits)
     token = request.token
     if request.sampling:
         token = _choose(_adjust(logits, request, request.sampling), request.sampling, position)

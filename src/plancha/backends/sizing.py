@@ -29,6 +29,12 @@ class Needs(NamedTuple):
     working_bytes: int = 0
     state_pages: int = 0  # of each sequence
     mappable_bytes: int = 0  # of the weights
+    memory_pages: int = 0  # for each sequence's cross attention
+
+    @property
+    def fixed_pages(self) -> int:
+        """That a sequence takes, whatever its length."""
+        return self.state_pages + self.memory_pages
 
 
 class Room(NamedTuple):
@@ -66,8 +72,7 @@ def size_pool(
         return 1, context
 
     def pages_for(tokens: int) -> int:
-        paged = workload.pages_needed(windows, tokens, workload.step_tokens, PAGE_TOKENS)
-        return paged + needs.state_pages
+        return workload.sequence_pages(windows, tokens) + needs.fixed_pages
 
     context_pages = pages_for(context)
     if kv_bytes is None:

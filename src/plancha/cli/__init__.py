@@ -15,7 +15,7 @@ from plancha.machine import share_one_heap
 # Each with its module, whose function has the same name.
 _COMMANDS = {
     **{name: name for name in ("bench", "chat", "claims", "critic", "drift", "kv", "plan", "ps")},
-    **{name: name for name in ("keys", "pull", "rm", "serve", "show", "tune")},
+    **{name: name for name in ("keys", "pull", "rm", "serve", "show", "transcribe", "tune")},
     "list": "list_models",
     "run-batch": "run_batch",
 }

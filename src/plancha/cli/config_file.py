@@ -30,8 +30,8 @@ class _Word(str):
 
 
 class _Loader(yaml.SafeLoader):
-    def resolve(self, kind: type, value: str, implicit: Any) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)
         is_bare = kind is yaml.ScalarNode and implicit[0]
         return _WORD_TAG if is_bare and tag not in _KEPT_TAGS else tag
 

@@ -15,10 +15,12 @@ from plancha.cli.options import PROCESS_FIELDS, Command, with_parameters
 from plancha.config import Config
 from plancha.errors import PlanchaError, brief
 from plancha.server.config import ServerConfig
+from plancha.speech.names import is_voice, short_name, voice_files
 
 if TYPE_CHECKING:
     from plancha.server.models import Models
     from plancha.server.offers import Offer
+    from plancha.server.voices import VoiceOffer
     from plancha.weights.catalog import LocalModel
 
 logger = logging.getLogger(__name__)
@@ -87,7 +89,13 @@ def open_models(names: Sequence[str], entries: Sequence[str], options: dict[str,
                 is_shared and "max_model_len" not in own,
             )
             for name, own in named
-        ]
+            if not is_voice(name)
+        ],
+        [
+            _voice(name, options | own, len(named) == 1 or "served_model_name" in own)
+            for name, own in named
+            if is_voice(name)
+        ],
     )
     return models
 
@@ -125,6 +133,18 @@ def _offer(
     template = {key: own.pop(key) for key in ("chat_template", "chat_template_date")}
     ceiling = own.pop("max_model_len") if is_ceiling else None
     return Offer(settings, Config.of(**own), local, context_ceiling=ceiling, **template)
+
+
+def _voice(name: str, options: dict[str, Any], may_rename: bool) -> "VoiceOffer":
+    from plancha import topology
+    from plancha.server.voices import VoiceOffer
+    from plancha.speech.voice import Voice
+
+    files = voice_files(name, options["revision"], options["download_dir"])
+    voice = Voice(*files, options["threads"] or topology.default_threads())
+    logger.info("Voice: %s", short_name(name))
+    names = options["served_model_name"] if may_rename else ()
+    return VoiceOffer(names or [short_name(name), name], name, voice)
 
 
 def _discovery(options: dict[str, Any]) -> Callable[[], list["Offer"]]:

@@ -57,7 +57,7 @@ _LISTENING = {
     *("enable_request_id_headers", "enable_dev_routes", "enable_log_requests", "uvicorn_log_level"),
     *("allow_runtime_lora_updating", "enable_responses_store", "enable_tokenizer_info_endpoint"),
     *("keep_alive", "uds", "handover_socket", "keys_file", "share_prefix_cache"),
-    *("log_format", "otlp_traces_endpoint"),
+    *("log_format", "otlp_traces_endpoint", "max_audio_bytes"),
 }
 # Those that are the process's, and so cannot differ from model to model.
 PROCESS_FIELDS = _LISTENING | {"threads", "download_dir", "memory_budget", "models_dir"}
@@ -114,4 +114,5 @@ pull_flags = _flags({"download_dir", "revision", "quantization"})
 show_flags = _flags(
     {"download_dir", "models_dir", "quantization", "max_model_len", "kv_cache_dtype"}
 )
+transcribe_flags = _flags(_LOADING - {"tokenizer"} | {"models_dir"})
 serve_flags = _flags(FIELDS)

@@ -6,6 +6,7 @@ import click
 
 from plancha.cli.options import pull_flags
 from plancha.progress import format_bytes
+from plancha.speech.names import is_voice, voice_files
 
 
 @click.command()
@@ -19,5 +20,8 @@ def pull(models: tuple[str, ...], download_dir: str | None, **options: Any) -> N
     from plancha import survey
 
     for model in models:
-        found = survey.pull(model, download_dir, **options)
-        click.echo(f"{model} is ready, with {format_bytes(found.weight_bytes)} of weights")
+        if is_voice(model):
+            size = voice_files(model, options["revision"], download_dir)[1].stat().st_size
+        else:
+            size = survey.pull(model, download_dir, **options).weight_bytes
+        click.echo(f"{model} is ready, with {format_bytes(size)} of weights")

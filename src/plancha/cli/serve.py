@@ -90,7 +90,8 @@ def serve(models: tuple[str, ...], entries: tuple[str, ...], **options: Any) -> 
     gc.enable()
     # A helper thread would otherwise keep the engine waiting for the GIL for 5 ms at a time.
     sys.setswitchinterval(0.001)
-    names = ", ".join(slot.offer.options.source for slot in served.slots) or "the models on disk"
+    sources = [slot.offer.options.source for slot in served.slots]
+    names = ", ".join(sources + [each.source for each in served.voices]) or "the models on disk"
     for listener in listeners:
         listener.listen(config.backlog)
         address = listening.address_of(listener, "https" if certificate else "http")
@@ -131,6 +132,8 @@ def _grpc(
 ) -> AbstractAsyncContextManager[None]:
     from plancha.server.grpc_server import serve_grpc
 
+    if models.voices:
+        raise PlanchaError("gRPC cannot serve a voice")
     host = models.options.host
     address = f"[{host}]" if ":" in host else host
 

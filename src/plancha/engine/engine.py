@@ -195,7 +195,8 @@ class Engine:
             adapter = request.adapter and request.adapter.prepared
             tables = [table.pages for table in request.tables]
             state = plan_state(self.cache, request, end, len(drafts))
-            rest = adapter, request.retention, state, request.second_text
+            media = request.media(end + len(drafts))
+            rest = adapter, request.retention, state, request.second_text, media
             chunks.append(Chunk(tokens, request.computed, tables, *rest))
             launch.scheduled.append(_Scheduled(request, end, len(own), drafts, request.preemptions))
             launch.tokens += len(tokens)

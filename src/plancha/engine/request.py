@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import repeat, takewhile
 from typing import Literal, NamedTuple
 
-from plancha.backends.batch import LogitsRequest, Sample, Sampling
+from plancha.backends.batch import LogitsRequest, Media, Sample, Sampling
 from plancha.engine.adapters import Adapter
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.masks import Masks
@@ -48,6 +48,10 @@ class Request(Sequence):
         if self.params.prompt_logprobs is not None and not self.generated:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
+
+    def media(self, end: int) -> Media | None:
+        """For a chunk that runs up to `end`."""
+        return None
 
     def logits_requests(self, end: int, first_row: int) -> list[LogitsRequest]:
         """What is wanted from the last rows of a chunk that runs up to `end`."""

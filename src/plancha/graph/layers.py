@@ -98,6 +98,8 @@ class Rope:
     growth: float = 0.0
     period: int = 1
     lag: int = 0  # a token is turned as the one this many places before it would be
+    # M-RoPE: whether each frequency takes an image token's time (0), row (1) or column (2).
+    axes: tuple[int, ...] = ()
 
 
 class Index(NamedTuple):
@@ -134,6 +136,7 @@ class AttentionState:
     window: int | None = None  # how many tokens each sees, itself included
     sinks: Tensor | None = None  # each query head's score for a key whose value is zero
     index: Index | None = None
+    sees_spans: bool = False  # whether an image's tokens also see those of it that come later
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +145,16 @@ class Bidirectional(AttentionState):
 
     # [head, offset]: what is added to a score, for key - query from 1 - longest to longest - 1.
     biases: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CrossAttention:
+    """One layer's view of a memory: the keys and values that a tower made of another input."""
+
+    kv_heads: int
+    head_dim: int
+    scale: float
+    tokens: int  # that a memory has
 
 
 @dataclass(frozen=True, eq=False)

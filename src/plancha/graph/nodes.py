@@ -14,6 +14,7 @@ from plancha.graph.layers import (
     AttentionState,
     Bidirectional,
     Convolution,
+    CrossAttention,
     Experts,
     Index,
     Linear,
@@ -112,6 +113,15 @@ class EmbedSegments(Node):
 
 
 @dataclass(eq=False)
+class Given(Node):
+    """Some columns of the row that a token brings. Other tokens get `otherwise`, or zeros."""
+
+    first_column: int
+    otherwise: Value | None
+    out: Value
+
+
+@dataclass(eq=False)
 class TokenNumbers(Node):
     """Every column is 1 + the token's id, so that a state's zeros stand for no token."""
 
@@ -162,6 +172,13 @@ class Cap(RowWise):
 
     x: Value
     limit: float
+    out: Value
+
+
+@dataclass(eq=False)
+class Clamp(RowWise):
+    x: Value
+    bounds: tuple[float, float]
     out: Value
 
 
@@ -306,6 +323,24 @@ class AttendBidirectionally(Node):
     out: Value
 
 
+@dataclass(eq=False)
+class Memorise(Node):
+    """Stores the keys and values in the chunk's memory."""
+
+    has_effects = True
+
+    keys: Value
+    values: Value
+    attention: CrossAttention
+
+
+@dataclass(eq=False)
+class AttendMemory(Node):
+    queries: Value
+    attention: CrossAttention
+    out: Value
+
+
 class Recurrent(Node):
     """It has a state of a fixed size for each sequence, which every token changes."""
 
@@ -343,7 +378,7 @@ class Graph:
     nodes: list[Node]  # in the order that they run
     # An encoder has no logits, and one process's part of a model may have neither.
     logits: Value | None
-    hidden: Value | None  # what the logits are projected from
+    hidden: Value | None  # what the logits are projected from, unless the model reports another
     # These describe the whole model, even in a part of it.
     vocab_size: int
     states: list[AttentionState]
@@ -363,7 +398,14 @@ class Graph:
 
     @property
     def is_encoder(self) -> bool:
-        return any(isinstance(node, AttendBidirectionally) for node in self.nodes)
+        """A tower counts as one, and has no embedding."""
+        kinds = set(map(type, self.nodes))
+        return AttendBidirectionally in kinds or isinstance(self.nodes[0], Given)
+
+    @property
+    def memory_tokens(self) -> int:
+        reading = (node for node in self.nodes if isinstance(node, AttendMemory))
+        return max((node.attention.tokens for node in reading), default=0)
 
     @property
     def shares_caches(self) -> bool:

@@ -11,6 +11,7 @@ from plancha.graph.layers import (
     AttentionState,
     Bidirectional,
     Convolution,
+    CrossAttention,
     Experts,
     Index,
     Linear,
@@ -28,6 +29,7 @@ class Ops:
         self._nodes: list[Node] = []
         self._states: list[AttentionState] = []
         self._hidden: Value | None = None
+        self._reported: Value | None = None
         self._angles: dict[Rope, Value] = {}
         self._reordered: dict[tuple[Value, bytes], Value] = {}
 
@@ -40,6 +42,10 @@ class Ops:
 
     def embed_segments(self, table: Tensor) -> Value:
         return self._record(nodes.EmbedSegments(table, Value(table.columns)))
+
+    def given(self, columns: range, otherwise: Value | None = None) -> Value:
+        """Those of the row that a token brings. Other tokens get `otherwise`, or zeros."""
+        return self._record(nodes.Given(columns.start, otherwise, Value(len(columns))))
 
     def embed_ngrams(self, table: Tensor, hashing: NgramHash) -> Value:
         """A convolution that only delays remembers the tokens, as it would any other state."""
@@ -64,6 +70,9 @@ class Ops:
     def cap(self, x: Value, limit: float) -> Value:
         """limit * tanh(x / limit)."""
         return self._record(nodes.Cap(x, limit, Value(x.width)))
+
+    def clamp(self, x: Value, bounds: tuple[float, float]) -> Value:
+        return self._record(nodes.Clamp(x, bounds, Value(x.width)))
 
     def signed_root(self, x: Value, floor: float) -> Value:
         return self._record(nodes.SignedRoot(x, floor, Value(x.width)))
@@ -111,7 +120,11 @@ class Ops:
         if rope not in self._angles:
             angles = Value(2 * len(rope.frequencies))
             self._angles[rope] = self._record(nodes.RopeAngles(rope, angles))
-        return self._record(nodes.Rotate(x, self._angles[rope], rope.head_dim, Value(x.width)))
+        return self.rotate(x, self._angles[rope], rope.head_dim)
+
+    def rotate(self, x: Value, angles: Value, head_dim: int) -> Value:
+        """The angles are cosines, and then sines."""
+        return self._record(nodes.Rotate(x, angles, head_dim, Value(x.width)))
 
     def attend(self, queries: Value, keys: Value, values: Value, state: AttentionState) -> Value:
         """Store the keys and values, then attend to all that each token may see in the cache."""
@@ -130,6 +143,13 @@ class Ops:
         layer = self._states.index(state)
         return self._record(nodes.AttendAgain(queries, state, layer, Value(queries.width)))
 
+    def memorise(self, keys: Value, values: Value, attention: CrossAttention) -> None:
+        """For a decoder's `attend_memory`. The two must take their layers in the same order."""
+        self._nodes.append(nodes.Memorise(keys, values, attention))
+
+    def attend_memory(self, queries: Value, attention: CrossAttention) -> Value:
+        return self._record(nodes.AttendMemory(queries, attention, Value(queries.width)))
+
     def convolve(self, x: Value, convolution: Convolution) -> Value:
         return self._record(nodes.Convolve(x, convolution, Value(x.width)))
 
@@ -143,6 +163,10 @@ class Ops:
     def select(self, x: Value) -> Value:
         """Keep the rows whose logits are wanted. Earlier values may not be used after this."""
         return self._record(nodes.Select((x,), (Value(x.width),)))
+
+    def report(self, x: Value) -> None:
+        """Make these selected rows a decoder's hidden states."""
+        self._reported = x
 
     def _project(
         self,
@@ -180,5 +204,6 @@ def record(model: Model) -> Graph:
     """The model's graph. No weight is read."""
     ops = Ops()
     out = model.forward(ops)
-    graph = Graph(ops._nodes, out, ops._hidden or out, out.width, ops._states)
+    hidden = ops._reported or ops._hidden or out
+    graph = Graph(ops._nodes, out, hidden, out.width, ops._states)
     return Graph(ops._nodes, None, out, model.vocab_size, []) if graph.is_encoder else graph

@@ -28,6 +28,7 @@ from plancha.models.qwen3_5 import Qwen35, Qwen35Moe
 from plancha.models.qwen3_moe import Qwen3Moe, Qwen3VlMoe
 from plancha.models.qwen4 import Qwen4, Qwen4Moe
 from plancha.models.smollm3 import SmolLm3
+from plancha.models.whisper import Whisper
 from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.settings import Settings
 
@@ -74,6 +75,7 @@ ARCHITECTURES: dict[str, Architecture] = {
     "qwen4_moe_text": Qwen4Moe,
     "qwen4_text": Qwen4,
     "smollm3": SmolLm3,
+    "whisper": Whisper,
 }
 # Those of which only the text is served, each with the type of that part if its config has none.
 MULTIMODAL = {
@@ -139,6 +141,10 @@ def text_config(name: str, whole: Settings) -> Settings:
 
 def is_encoder(config: Settings) -> bool:
     return _encoder(config) is not None
+
+
+def transcribes(config: Settings) -> bool:
+    return config.text("model_type") == "whisper"
 
 
 def _encoder(config: Settings) -> Architecture | None:

@@ -1,14 +1,17 @@
 """From a model's source to a network that a back end can run."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from plancha.errors import ModelError
 from plancha.graph.ops import Model
-from plancha.models import build_model, is_encoder, text_config
+from plancha.models import build_model, is_encoder, text_config, transcribes
 from plancha.models.heads import classifies
 from plancha.models.rope import with_overrides
+from plancha.models.tower import Tower
+from plancha.models.whisper import Whisper
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
 from plancha.weights.config import ModelConfig
 from plancha.weights.folder import UnknownFileError
@@ -45,6 +48,17 @@ class LoadedModel:
     network: Model
     only_pools: bool = False
     is_encoder: bool = False
+    vision: None = None
+
+    @property
+    def transcribes(self) -> bool:
+        return isinstance(self.network, Whisper)
+
+    @property
+    def towers(self) -> Sequence[Tower]:
+        if isinstance(self.network, Whisper):
+            return [self.network.tower]
+        return self.vision.towers if self.vision else ()
 
 
 def load_model(source: str, config: ModelConfig, memory: int | None = None) -> LoadedModel:
@@ -54,6 +68,8 @@ def load_model(source: str, config: ModelConfig, memory: int | None = None) -> L
     if memory is not None and isinstance(checkpoint, FolderCheckpoint):
         text_config(checkpoint.name, checkpoint.config)  # the better reason, if there are two
         checkpoint.check_size(memory, config.quantization)
+    if transcribes(checkpoint.config):
+        return LoadedModel(source, config, checkpoint, _load_whisper(checkpoint, config))
     text, stages = text_config(checkpoint.name, checkpoint.config), _stages(checkpoint)
     cannot_generate = is_encoder(text) or bool(classifies(text))
     if stages and not cannot_generate and not text.flag("tie_word_embeddings", True):
@@ -70,6 +86,12 @@ def load_model(source: str, config: ModelConfig, memory: int | None = None) -> L
     if not only_pools:
         _warn_of_unused_defaults(checkpoint)
     return LoadedModel(source, config, checkpoint, network, only_pools, is_encoder(text))
+
+
+def _load_whisper(checkpoint: Checkpoint, config: ModelConfig) -> Model:
+    heads = checkpoint.generation_config().values.get("alignment_heads")
+    checkpoint.config = checkpoint.config.with_defaults({"alignment_heads": heads})
+    return build_model(checkpoint, config.quantization)
 
 
 def _stages(checkpoint: Checkpoint) -> list[Stage]:

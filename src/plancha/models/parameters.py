@@ -161,6 +161,10 @@ class Parameters:
         """Drop the tensors whose names start with a match."""
         self._unused = {n: each for n, each in self._unused.items() if not re.match(pattern, n)}
 
+    def flatten(self, name: str, shape: tuple[int, ...], *axes: int) -> None:
+        """Make a matrix of a convolution's weight, with its other axes in this order."""
+        self.put(f"{name}.weight", self.tensor(f"{name}.weight", *shape).flattened(*axes))
+
     def transpose(self, name: str) -> None:
         if name in self:
             self._unused[name] = self._unused[name].transposed()

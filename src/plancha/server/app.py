@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from plancha.errors import PlanchaError
 from plancha.files import user_path
+from plancha.server.audio_routes import add_audio_routes
 from plancha.server.batches.jobs import Batches
 from plancha.server.batches.routes import add_batch_routes
 from plancha.server.bodies import Bodies
@@ -50,6 +51,7 @@ def create_app(
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     bodies = Bodies()
     add_routes(app, models, bodies)
+    add_audio_routes(app, models, bodies)
     add_ollama_routes(app, models, bodies)
     add_batch_routes(app, models, batches, bodies)
     add_page(app)

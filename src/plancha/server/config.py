@@ -151,6 +151,16 @@ class ServerConfig(PartConfig):
         4096, "Sequences waiting and running, beyond which requests get a 503.", rule=whole(1)
     )
     max_input_tokens: int | None = flag(None, "A limit on prompts alone.", parse=int, rule=whole(1))
+    max_audio_bytes: int = flag(
+        256 << 20,
+        "The largest recording that may be uploaded.",
+        parse=size,
+        metavar="SIZE",
+        rule=whole(1),
+        default_text="256M",
+        page="audio.md#limits",
+    )
+    max_audio_seconds: float = flag(14_400.0, "The longest, once it is decoded.", rule=SECONDS)
     # Steps aim at two seconds at most, but a large model on a small machine overshoots.
     stall_timeout: float = flag(
         120.0, "Seconds that a step may take before `/health` fails.", rule=SECONDS

@@ -11,7 +11,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from plancha.errors import PlanchaError, RequestError, brief
-from plancha.models import is_encoder
+from plancha.models import is_encoder, transcribes
 from plancha.runtime import Runtime
 from plancha.server.accounts import Accounts
 from plancha.server.config import ServerConfig
@@ -23,6 +23,7 @@ from plancha.server.request_record import current
 from plancha.server.residency import Residency, Slot
 from plancha.server.response_store import ResponseStore
 from plancha.server.service import Service
+from plancha.server.voices import VoiceOffer, permitted_voices
 from plancha.text.generator import Generator
 from plancha.weights.catalog import matching
 from plancha.weights.checkpoint import Cache
@@ -53,6 +54,7 @@ class Models:
         self.options = options
         self.download_dir = download_dir
         self.slots: list[Slot] = []
+        self.voices: list[VoiceOffer] = []
         self.accounts = Accounts(options)
         self.reporter = Reporter(options, self.accounts)
         self.retired = asyncio.Event()  # once new connections are left to another process
@@ -82,14 +84,17 @@ class Models:
         troubles = (each.runner.trouble for each in self.services)
         return next(filter(None, troubles), self.residency.refusal)
 
-    def preload(self, offers: Sequence[Offer]) -> None:
-        names = Counter(name for offer in offers for name in set(offer.names))
+    def preload(self, offers: Sequence[Offer], voices: Sequence[VoiceOffer] = ()) -> None:
+        every: list[Offer | VoiceOffer] = [*offers, *voices]
+        names = Counter(name for offer in every for name in set(offer.names))
         if twice := [name for name, count in names.items() if count > 1]:
             raise PlanchaError(
                 f"two models are called {brief(twice[0])}; in --config, each can have its own "
                 "served-model-name and lora-modules"
             )
         self.slots = [Slot(offer, is_pinned=True) for offer in offers]
+        self.voices = list(voices)
+        self.residency.overhead += sum(each.voice.memory_bytes for each in voices)
         self.residency.preload(self.slots)
 
     def adopt(self, generator: Generator, offer: Offer) -> None:
@@ -136,11 +141,16 @@ class Models:
             await self.offered()
         if found := found or self._named(asked):
             return found
+        if any(asked in each.names for each in permitted_voices(self.voices)):
+            raise RequestError("this model is a voice, for /v1/audio/speech", "model")
         slots = permitted(self.slots)
         listed = ", ".join(slot.offer.name for slot in slots[:8]) + ", ..." * (len(slots) > 8)
         raise NotFoundError(
             f"The model {brief(asked)} does not exist; this server has {listed or 'none'}", "model"
         )
+
+    def has(self, name: str) -> bool:
+        return self._named(name) is not None
 
     def default(self, task: str) -> Slot:
         if self._discover or not (slots := permitted(self.slots)):
@@ -191,7 +201,7 @@ class Models:
             for name, each in offer.adapters.copy().items():
                 if may_use(offer, name):
                     cards.append({"id": name, "root": each.lora_path, "parent": offer.name} | card)
-        return cards
+        return cards + [each.card() for each in permitted_voices(self.voices)]
 
     def collect(self) -> Iterator[prometheus.Metric]:
         """Every model's metrics, in one family for each name."""
@@ -252,7 +262,7 @@ def permitted(slots: Sequence[Slot]) -> list[Slot]:
 
 def _can_generate(slot: Slot) -> bool:
     if slot.service:
-        return not slot.service.generator.only_pools
+        return not (slot.service.generator.only_pools or slot.service.generator.hearing)
     if local := slot.offer.local:
-        return not is_encoder(local.config)
+        return not (is_encoder(local.config) or transcribes(local.config))
     return "generate" in slot.offer.survey.tasks

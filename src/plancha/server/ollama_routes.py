@@ -34,6 +34,7 @@ _FOR_EVER = 100 * 365 * 24 * 3600
 _PROGRESS_SECONDS = 0.25
 _CAPABILITIES = {
     "generate": "completion",
+    "see": "vision",
     "embed": "embedding",
     "score": "rerank",
     "classify": "classification",

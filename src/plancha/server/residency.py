@@ -57,6 +57,7 @@ class Residency:
         self, runtime: Runtime, budget: int | None, serve: Callable[[Generator, Offer], Service]
     ) -> None:
         self.budget = budget
+        self.overhead = OVERHEAD_BYTES  # and whatever else is never unloaded
         self.loaded: list[Slot] = []
         self.waiting = 0  # requests, for their models
         self.refusal: str | None = None
@@ -68,13 +69,13 @@ class Residency:
 
     @property
     def used(self) -> int:
-        return OVERHEAD_BYTES + sum(slot.size for slot in self.loaded)
+        return self.overhead + sum(slot.size for slot in self.loaded)
 
     def preload(self, slots: list[Slot]) -> None:
         """Before the loop runs. The KV caches share half of what all the weights leave."""
         if self.budget:
             surveys = [slot.offer.survey for slot in slots]
-            spare = self.budget - OVERHEAD_BYTES - sum(each.fixed_bytes for each in surveys)
+            spare = self.budget - self.overhead - sum(each.fixed_bytes for each in surveys)
             caches = sum(each.context_kv_bytes > 0 for each in surveys)
             for slot in slots:
                 slot.kv_share = spare // max(1, 2 * caches)
@@ -220,7 +221,7 @@ class Residency:
         """
         if not self.budget:
             return 0, None
-        found, room = slot.offer.survey, self.budget - OVERHEAD_BYTES
+        found, room = slot.offer.survey, self.budget - self.overhead
         share = (
             int((room - found.fixed_bytes) * _KV_SHARE) if slot.kv_share is None else slot.kv_share
         )
@@ -228,7 +229,7 @@ class Residency:
         kv_bytes = asked or found.kv_bytes(share)
         if (size := found.total_bytes(kv_bytes)) > room:
             raise ModelError(
-                f"{slot.offer.name} needs {format_bytes(OVERHEAD_BYTES + size)}, "
+                f"{slot.offer.name} needs {format_bytes(self.overhead + size)}, "
                 f"and the memory budget is {format_bytes(self.budget)}"
             )
         return size, kv_bytes

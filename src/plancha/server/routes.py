@@ -19,6 +19,7 @@ from plancha.server.models import Models
 from plancha.server.posts import ADAPTER_ROUTES, ROUTES, Post, Route
 from plancha.server.protocols import responses, tei, tgi, tokens
 from plancha.server.service import Service
+from plancha.server.voices import permitted_voices
 from plancha.server.wire import READ, json_response
 
 _GENERATION_PROBE_SECONDS = 20
@@ -64,7 +65,8 @@ def add_routes(app: FastAPI, models: Models, bodies: Bodies) -> None:
     async def model(name: str) -> Response:
         if not name:
             return await model_list()
-        _, known = await models.find(name, "")
+        voices = (each.names[0] for each in permitted_voices(models.voices) if name in each.names)
+        known = next(voices, None) or (await models.find(name, "")).name
         return json_response(next(card for card in models.cards() if card["id"] == known))
 
     @app.api_route("/health", methods=READ)
@@ -136,6 +138,8 @@ def _info(service: Service) -> Json:
 
 async def _probe(service: Service) -> None:
     runner = service.runner
+    if service.generator.hearing:  # its decoder cannot run without sound, which takes seconds
+        return
     with runner.room_for(1):
         probes = service.generator.prepare_pooling([PoolingInput([0])], ["lasttoken"])
         runner.metrics.requests.probes.update(probes)

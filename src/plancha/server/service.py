@@ -1,6 +1,7 @@
 """What every protocol is served from: a loaded model, its adapters, and the threads that work."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from plancha.engine.adapters import Adapter
 from plancha.errors import brief
@@ -11,6 +12,7 @@ from plancha.server.response_store import ResponseStore
 from plancha.server.runner import Runner
 from plancha.text.choice import Choice
 from plancha.text.generator import Generator
+from plancha.transcription.listener import Listener
 
 
 class Service:
@@ -26,6 +28,10 @@ class Service:
         self._adapters = offer.adapters
         for request in self._adapters.values():  # one that does not fit is better known now
             generator.engine.adapters.get(request)
+
+    @cached_property
+    def listener(self) -> Listener:
+        return Listener(self.generator.require_hearing())
 
     def timings(self, choices: Sequence[Choice]) -> Json | None:
         """A finished reply's `metrics`. Those of several choices would say nothing."""

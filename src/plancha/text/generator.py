@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from plancha.engine.bad_phrases import BadPhrases
 from plancha.engine.engine import Engine
+from plancha.engine.hearing import Hearing
 from plancha.engine.inputs import RequestSpec
 from plancha.engine.masks import Constraint, Masks
 from plancha.engine.params import SamplingParams
@@ -54,6 +55,7 @@ class Generator:
         *,
         pooler: Pooler | ModelError | None = None,
         only_pools: bool = False,
+        hearing: Hearing | None = None,
     ) -> None:
         self.engine = engine
         self.vocabulary = vocabulary
@@ -63,6 +65,7 @@ class Generator:
         self.output_ceiling: int | None = None
         self.config = config or {}
         self.only_pools = only_pools
+        self.hearing = hearing
         self._pooler = pooler or ModelError("this model gives no embeddings")
 
     @property
@@ -110,7 +113,14 @@ class Generator:
             )
         return encode_in_pieces(self.tokenizer, text, add_special_tokens)
 
+    def require_hearing(self) -> Hearing:
+        if not self.hearing:
+            raise RequestError("this model cannot transcribe; Whisper can", "model")
+        return self.hearing
+
     def check_generates(self) -> None:
+        if self.hearing:
+            raise RequestError("this model only transcribes, at /v1/audio/transcriptions", "model")
         if self.only_pools:
             raise RequestError(
                 "this model only gives embeddings or scores, and cannot generate", "model"

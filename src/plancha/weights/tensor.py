@@ -105,6 +105,16 @@ class Tensor:
     def decoded(self) -> "Tensor":
         return replace(self, format=F32, read=self.decode)
 
+    def flattened(self, *axes: int) -> "Tensor":
+        """A convolution's kernels as the rows of a matrix, with their axes in this order."""
+        each = self.rows // self.shape[0]
+
+        def read(start: int, stop: int) -> Blocks:
+            kernels = self.decode(start * each, stop * each).reshape(-1, *self.shape[1:])
+            return kernels.transpose(0, *axes).reshape(stop - start, -1)
+
+        return replace(self, shape=(self.shape[0], each * self.columns), format=F32, read=read)
+
     def transposed(self) -> "Tensor":
         if len(self.shape) != 2 or self.format.is_quantised:
             raise ModelError(f"{brief(self.name)} should be a matrix that is not quantised")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plancha import machine, topology
 from plancha._native import Adapter, Program, Threads
@@ -65,8 +66,9 @@ class CpuBackend:
         thread_pools: MutableMapping[int, Threads] | None = None,
         slow_folder: Path | None = None,
         offload_folder: Path | None = None,
+        decoder: "CpuBackend | None" = None,
     ) -> None:
-        """`thread_pools` are by size, and are shared with other back ends."""
+        """`thread_pools` are by size, and are shared. A tower writes in its decoder's pool."""
         self.pages = pages
         self.kv_bytes = pages * plan.page_bytes
         self.page_bytes = plan.page_bytes
@@ -89,7 +91,11 @@ class CpuBackend:
         self._cores = topology.read_cores()
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
-        self._kv = reserve(self.kv_bytes, huge_pages=True).reshape(pages, self.page_bytes)
+        self._kv: NDArray[np.uint8] = (
+            decoder._kv
+            if decoder
+            else reserve(self.kv_bytes, huge_pages=True).reshape(pages, self.page_bytes)
+        )
         slow_bytes = pages * plan.kv.slow_page_bytes
         slow = (
             reserve_on_disk(slow_bytes, slow_folder, "lower kv_disk_bytes")

@@ -74,8 +74,8 @@ def _mix_experts(node: nodes.MixExperts) -> Call:
 
 def _rope_angles(node: nodes.RopeAngles) -> Call:
     rope = node.rope
-    magnitude = rope.magnitude, rope.growth, rope.period
-    return Call("rope_angles", (rope.frequencies, *magnitude, rope.lag, node.out))
+    magnitude, axes = (rope.magnitude, rope.growth, rope.period), np.array(rope.axes, np.int32)
+    return Call("rope_angles", (rope.frequencies, *magnitude, rope.lag, axes, node.out))
 
 
 def _choose_keys(node: kv_plan.PagedChooseKeys) -> Call:
@@ -92,7 +92,7 @@ def _embed_ngrams(node: nodes.EmbedNgrams) -> Call:
 def _attend(node: kv_plan.PagedAttend) -> Call:
     state = node.state
     rule = state.scale, state.window or _NO_WINDOW, state.sinks and state.sinks.values()
-    call = *node.inputs, node.cache, *rule
+    call = *node.inputs, node.cache, *rule, state.sees_spans
     if node.sketch:
         return Call("attend_fetched", (call, *node.sketch, node.out))
     if state.index:
@@ -102,8 +102,13 @@ def _attend(node: kv_plan.PagedAttend) -> Call:
 
 def _attend_again(node: kv_plan.PagedAttendAgain) -> Call:
     state = node.attention
-    rule = state.kv_heads, state.scale, state.window or _NO_WINDOW
+    rule = state.kv_heads, state.scale, state.window or _NO_WINDOW, state.sees_spans
     return Call("attend_again", (node.queries, node.cache, *rule, node.out))
+
+
+def _attend_memory(node: kv_plan.PagedAttendMemory) -> Call:
+    rule = node.attention.kv_heads, node.attention.scale
+    return Call("attend_memory", (node.queries, node.cache, *rule, node.out))
 
 
 def _attend_bidirectionally(node: nodes.AttendBidirectionally) -> Call:
@@ -139,12 +144,14 @@ def _weights(layer: Linear) -> tuple[Tensor, Floats | None]:
 KERNELS: dict[type[Node], Kernel] = {
     nodes.Embed: _embed,
     nodes.EmbedSegments: lambda node: Call("embed_segments", (node.table, node.out)),
+    nodes.Given: lambda node: Call("given", (node.first_column, node.otherwise, node.out)),
     nodes.TokenNumbers: lambda node: Call("token_numbers", (node.out,)),
     nodes.EmbedNgrams: _embed_ngrams,
     nodes.Add: lambda node: _row_op("add", node),
     nodes.Multiply: lambda node: _row_op("multiply", node, size=int(node.is_sigmoid)),
     nodes.Scale: lambda node: _row_op("scale", node, number=node.factor),
     nodes.Cap: lambda node: _row_op("cap", node, number=node.limit),
+    nodes.Clamp: lambda node: _row_op("clamp", node, np.array(node.bounds, np.float32)),
     nodes.SignedRoot: lambda node: _row_op("signed_root", node, number=node.floor),
     nodes.Join: lambda node: _row_op("join", node, size=node.heads),
     nodes.Normalise: _normalise,
@@ -159,6 +166,8 @@ KERNELS: dict[type[Node], Kernel] = {
     kv_plan.PagedChooseKeys: _choose_keys,
     kv_plan.PagedAttend: _attend,
     kv_plan.PagedAttendAgain: _attend_again,
+    kv_plan.PagedMemorise: lambda node: Call("memorise", (node.keys, node.values, node.cache)),
+    kv_plan.PagedAttendMemory: _attend_memory,
     nodes.AttendBidirectionally: _attend_bidirectionally,
     state_plan.PagedConvolve: _convolve,
     state_plan.PagedRecur: _recur,

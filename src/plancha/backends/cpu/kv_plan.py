@@ -9,7 +9,17 @@ from plancha._native import LEDGER_BYTES, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.graph.layer_groups import layer_groups
-from plancha.graph.nodes import Attend, AttendAgain, ChooseKeys, Graph, Node, RowWise, Value
+from plancha.graph.nodes import (
+    Attend,
+    AttendAgain,
+    AttendMemory,
+    ChooseKeys,
+    Graph,
+    Memorise,
+    Node,
+    RowWise,
+    Value,
+)
 from plancha.weights.formats import Floats
 
 _NOTHING = np.empty(0, np.float32)
@@ -37,6 +47,16 @@ class PagedAttend(Attend):
 
 @dataclass(eq=False)
 class PagedAttendAgain(AttendAgain):
+    cache: CacheSpec
+
+
+@dataclass(eq=False)
+class PagedMemorise(Memorise):
+    cache: CacheSpec
+
+
+@dataclass(eq=False)
+class PagedAttendMemory(AttendMemory):
     cache: CacheSpec
 
 
@@ -93,17 +113,28 @@ class KvPlan:
         self.windows = [group.window for group in groups]
         self._groups = {layer: at for at, group in enumerate(groups) for layer in group.layers}
         self._pages, self._slow_page = [_Page() for _ in groups], _Page()
+        self._memory_page = _Page()
         self._caches: dict[int, CacheSpec] = {}  # by layer
         self.graph = graph.with_nodes([new for node in graph.nodes for new in self._lower(node)])
-        self.page_bytes = max(page.size for page in self._pages)
+        self.page_bytes = max(page.size for page in (*self._pages, self._memory_page))
         self.slow_page_bytes = self._slow_page.size
 
     def _lower(self, node: Node) -> list[Node]:
+        if isinstance(node, Memorise | AttendMemory):
+            return [self._lower_memory(node)]
         if isinstance(node, ChooseKeys):
             group, index = self._groups[node.layer], node.index
             offset = self._pages[group].allot(1, 4 * index.dim * PAGE_TOKENS // index.group_tokens)
             return [PagedChooseKeys(node.queries, node.keys, index, node.layer, group, offset)]
         return self._lower_attention(node) if isinstance(node, Attend | AttendAgain) else [node]
+
+    def _lower_memory(self, node: Memorise | AttendMemory) -> Node:
+        rule = node.attention
+        offset = self._memory_page.allot(rule.kv_heads, slab_bytes("INT16", rule.head_dim))
+        cache = CacheSpec("INT16", rule.head_dim, 0, offset)
+        if isinstance(node, Memorise):
+            return PagedMemorise(node.keys, node.values, rule, cache)
+        return PagedAttendMemory(node.queries, rule, node.out, cache)
 
     def _lower_attention(self, node: Attend | AttendAgain) -> list[Node]:
         form, dim, fitted = self._layout.format, node.attention.head_dim, self._calibration(node)

@@ -1,6 +1,5 @@
 """OpenAI's /v1/files and /v1/batches."""
 
-import asyncio
 import shutil
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
@@ -11,23 +10,18 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
-from starlette.types import Message
 
 from plancha.errors import RequestError, brief
-from plancha.progress import format_bytes
-from plancha.server import bodies as limits
 from plancha.server.batches.jobs import CONTENT, Batches
 from plancha.server.batches.lines import ENDPOINTS
 from plancha.server.bodies import Bodies
 from plancha.server.errors import Json, NotFoundError, UnavailableError
 from plancha.server.models import Models
 from plancha.server.request_record import current
+from plancha.server.uploads import SPARE_DISK_BYTES, Uploads
 from plancha.server.wire import json_response
 
 MAX_FILE_BYTES = 200 << 20  # as at OpenAI
-_MAX_UPLOADS = 8
-# An upload may not take the last of the disk, on which results have still to be written.
-_SPARE_DISK_BYTES = 256 << 20
 _Short = Annotated[str, Field(max_length=512)]
 
 
@@ -62,7 +56,7 @@ class Paging(BaseModel):
 
 
 def add_batch_routes(app: FastAPI, models: Models, batches: Batches | None, bodies: Bodies) -> None:
-    uploads = asyncio.Semaphore(_MAX_UPLOADS)
+    uploads = Uploads(MAX_FILE_BYTES)
 
     def store() -> Batches:
         if not batches:
@@ -86,10 +80,10 @@ def add_batch_routes(app: FastAPI, models: Models, batches: Batches | None, bodi
     async def upload(request: Request) -> Response:
         store().files.check_room()
         size = int(request.headers.get("content-length", 0))
-        _check_size(size)
-        if uploads.locked() or shutil.disk_usage(store().folder).free < size + _SPARE_DISK_BYTES:
+        # Results have still to be written there.
+        if shutil.disk_usage(store().folder).free < min(size, MAX_FILE_BYTES) + SPARE_DISK_BYTES:
             raise UnavailableError("there is no room for an upload now")
-        async with uploads, _bounded(request).form(max_files=1, max_fields=8) as form:
+        async with uploads.form(request) as form:
             if not isinstance(file := form.get("file"), UploadFile):
                 raise RequestError("the form must have a file", "file")
             if form.get("purpose") != "batch":
@@ -146,24 +140,3 @@ def add_batch_routes(app: FastAPI, models: Models, batches: Batches | None, bodi
         return json_response(store().cancel(key))
 
     app.include_router(router)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise HTTPException(413, f"an upload may have at most {format_bytes(MAX_FILE_BYTES)}")
-
-
-def _bounded(request: Request) -> Request:
-    """The same request, with limits on its body's size and on its pauses."""
-    size = 0
-
-    async def receive() -> Message:
-        nonlocal size
-        try:
-            message = await asyncio.wait_for(request.receive(), limits.IDLE_SECONDS)
-        except TimeoutError:
-            raise HTTPException(408, "the upload has stalled", {"connection": "close"}) from None
-        _check_size(size := size + len(message.get("body", b"")))
-        return message
-
-    return Request(request.scope, receive)
