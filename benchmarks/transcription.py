@@ -4,6 +4,7 @@ The speech is the licence, read by three of Piper's voices. It needs the extra `
 """
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -45,10 +46,14 @@ def record(folder: Path) -> dict[str, list[Path]]:
     }
     if (folder / "long.txt").exists():
         return workloads
-    text = " ".join((Path(__file__).parents[1] / "LICENSE").read_text().split())
+    licence = (Path(__file__).parents[1] / "LICENSE").read_text()
+    # The numbers of its clauses have no one right spelling, and the scoring drops what is bracketed.
+    text = " ".join(re.sub(r"\(\w{1,3}\)|\b\d\. |\(50%\)|[()\[\]/]", " ", licence).split())
     voices = [Voice(*voice_files(name, None, None), topology.default_threads()) for name in VOICES]
     said, seconds = [], 0.0
-    for voice, sentence in zip(cycle(voices), cycle(sentences(text[text.index("TERMS") :]))):
+    for voice, sentence in zip(
+        cycle(voices), cycle(sentences(text[text.index('"License"') : text.index("END OF")]))
+    ):
         said.append((sentence, np.concatenate(list(voice.speak(sentence.lower())))))
         if (seconds := seconds + len(said[-1][1]) / _RATE) >= _LONG_SECONDS:
             break
@@ -109,7 +114,9 @@ def main(peers: Path, models: list[str], rivals: list[str], rounds: int) -> None
     for model in models or ["openai/whisper-small"]:
         command = peers / "venv/bin/python", script, peers, model, topology.default_threads()
         with ExitStack() as stack:
-            worker = stack.enter_context(running(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            worker = stack.enter_context(
+                running(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
             contestants = {"Plancha": stack.enter_context(plancha(model))}
             contestants |= {name: partial(ask, worker, name) for name in rivals}
             for transcribe in contestants.values():

@@ -56,7 +56,9 @@ def whisper_cpp(files: list[str]) -> tuple[float, list[str]]:
     greedy = ["--beam-size", "1", "--best-of", "1", "--language", "en"]
     command = [peers / "whisper-build/bin/whisper-cli", "-m", folder / "q8_0.bin", *greedy]
     started = time.perf_counter()
-    run = subprocess.run([*command, "-t", str(threads), *files], capture_output=True, text=True, check=True)
+    run = subprocess.run(
+        [*command, "-t", str(threads), *files], capture_output=True, text=True, check=True
+    )
     loading = float(re.search(r"load time = +([\d.]+)", run.stderr)[1]) / 1000
     return time.perf_counter() - started - loading, re.findall(r"\] +(.*)", run.stdout)
 

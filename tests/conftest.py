@@ -13,6 +13,7 @@ from tests.support import environment  # noqa: F401
 from tests.support.encoders import write_encoder, write_reranker
 from tests.support.loading import load_generator
 from tests.support.models import SMALL, download, random_tokens, write_model
+from tests.support.vision import write_seeing_model
 
 settings.register_profile(
     "seeded",
@@ -66,6 +67,11 @@ def tiny_embedder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_reranker(tmp_path_factory):
     return write_reranker(tmp_path_factory.mktemp("reranker"))
+
+
+@pytest.fixture(scope="session")
+def tiny_seer(tmp_path_factory):
+    return write_seeing_model(tmp_path_factory.mktemp("seer"), "smolvlm")
 
 
 @pytest.fixture(scope="session")

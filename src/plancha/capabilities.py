@@ -21,7 +21,7 @@ class FromBackend(Enum):
     MAPPED_WEIGHTS = "the cpu back end, in one process"
     NATIVE_KERNELS = "the native kernels"
     TAPS = "a view of each step's queries, keys and values"
-    TOWERS = "the cpu back end, in one process, for images and sound"
+    TOWERS = "the cpu back end, in one process, for its tower"
     WHOLE_PAGES = "whole pages in this process"
     WORKERS = "workers on Ray"
 

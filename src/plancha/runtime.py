@@ -1,8 +1,10 @@
 """The one place that joins the parts: source, checkpoint, model, back end and engine."""
 
+import hashlib
 import logging
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -23,6 +25,7 @@ from plancha.capabilities import Feature, FromBackend
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.hearing import Hearing, WhisperTokens
+from plancha.engine.sight import Sight
 from plancha.engine.speculation.config import Drafting, SpeculationConfig
 from plancha.engine.speculation.draft_model import ModelDrafter
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
@@ -39,11 +42,15 @@ from plancha.kv.peer_server import PeerServer, listen
 from plancha.kv.peers import Peers
 from plancha.kv.pool import PagePool
 from plancha.kv.tiers import Tiers
+from plancha.media.sources import MediaSources
 from plancha.models.loading import LoadedModel, load_model
 from plancha.models.pooler import Pooler, read_pooler
+from plancha.models.vision import NO_IMAGES, load_vision
+from plancha.models.vision.base import Vision
 from plancha.models.whisper import Whisper
 from plancha.progress import format_bytes
 from plancha.text.generator import Generator, sampling_defaults
+from plancha.text.images import ImageReader
 from plancha.text.tokenizer import Tokenizer
 from plancha.text.vocabulary import Vocabulary, read_vocabulary
 from plancha.weights.checkpoint import open_tokenizer
@@ -109,7 +116,7 @@ class Runtime:
     def _assemble(self, source: str, config: Config, holding: _Holding) -> Generator:
         # What can fail quickly comes before the long load.
         loaders = usable_loaders(config.device, config.features())
-        model, vocabulary, pooler, config = read_parts(
+        model, vocabulary, pooler, config, images = read_parts(
             source, config, room_for_weights(loaders, config.device)
         )
         cache, drafting = config.cache, config.speculation.drafting()
@@ -137,7 +144,9 @@ class Runtime:
         tiers = None
         if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
             tiers = holding.cleanup.enter_context(closing(Tiers(cast(LocalBackend, backend))))
-            _open_tiers(tiers, cache, pool, cast(LocalBackend, backend), folder, listener)
+            _open_tiers(
+                tiers, cache, pool, cast(LocalBackend, backend), loaded.towers, folder, listener
+            )
         engine = Engine(
             backend,
             manager_for(backend.state_pages, pool, backend.windows, cache, tiers, events),
@@ -147,6 +156,10 @@ class Runtime:
             end_tokens=checkpoint.end_tokens() | vocabulary.end_tokens(),
             is_encoder=model.is_encoder,
         )
+        if model.vision and loaded.towers:
+            engine.sight = Sight(model.vision, loaded.towers)
+        elif model.vision:
+            images = f"to see images, this model needs {FromBackend.TOWERS.value}"
         engine.failure = loaded.failure
         if cache.enable_prefix_caching and not cache.shares_pages:
             logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
@@ -174,6 +187,7 @@ class Runtime:
             pooler=pooler,
             only_pools=model.only_pools,
             hearing=hearing,
+            images=images,
         )
 
     def _model_drafter(
@@ -232,6 +246,7 @@ class Parts(NamedTuple):
     vocabulary: Vocabulary
     pooler: Pooler | ModelError  # or why a model that generates can give no embeddings
     config: Config  # as it applies to this model
+    images: ImageReader | str = NO_IMAGES
 
 
 def read_parts(source: str, config: Config, memory: int | None) -> Parts:
@@ -254,16 +269,40 @@ def read_parts(source: str, config: Config, memory: int | None) -> Parts:
         return Parts(
             model, vocabulary, refusal, _without_cache(whole, config.cache.kv_cache_memory_bytes)
         )
+    images = (
+        load_vision(checkpoint, model.network, config.model, vocabulary.tokenizer.token_id)
+        if not model.only_pools
+        else NO_IMAGES
+    )
+    reader: ImageReader | str
+    if isinstance(images, Vision):
+        model, reader = (
+            replace(model, vision=images),
+            _image_reader(images, vocabulary.tokenizer, config.model),
+        )
+    else:
+        reader = images
     try:
         pooler = read_pooler(checkpoint, model.network, vocabulary.tokenizer.token_id)
     except ModelError as error:
         if model.only_pools:
             raise
-        return Parts(model, vocabulary, ModelError(str(error)), config)
+        return Parts(model, vocabulary, ModelError(str(error)), config, reader)
     length, own = pooler.max_length, config.model
     if model.only_pools and length and length < model.network.max_positions:
         config = replace(config, model=replace(own, max_model_len=own.max_model_len or length))
-    return Parts(model, vocabulary, pooler, _without_cache(config) if model.is_encoder else config)
+    return Parts(
+        model, vocabulary, pooler, _without_cache(config) if model.is_encoder else config, reader
+    )
+
+
+def _image_reader(vision: Vision, tokenizer: Tokenizer, config: ModelConfig) -> ImageReader:
+    folder, hosts = config.allowed_local_media_path, config.allowed_media_domains
+    sources = MediaSources(
+        [hosts] if isinstance(hosts, str) else hosts, user_path(folder) if folder else None
+    )
+    token = cast(int, tokenizer.token_id(vision.token))
+    return ImageReader(vision, token, sources, config.max_images, config.max_image_pixels)
 
 
 def _without_cache(config: Config, kv_bytes: int | None = None) -> Config:
@@ -305,6 +344,7 @@ def workload_of(config: Config, model: LoadedModel | None = None) -> Workload:
         kv_disk_bytes=cache.kv_disk_bytes,
         slow_folder=folder if cache.has_slow_tier else None,
         pages_needed=pages_needed,
+        longest_span=model.vision.longest_span if model and model.vision else 0,
     )
 
 
@@ -345,11 +385,14 @@ def _open_tiers(
     cache: CacheConfig,
     pool: PagePool,
     backend: LocalBackend,
+    towers: Sequence[Backend],
     folder: Path | None,
     listener: socket.socket | None,
 ) -> None:
     # Hashing the weights takes seconds, and pages that stay in this process need no such name.
     identity = backend.identity() if folder or cache.has_peers else b""
+    for tower in cast(Sequence[LocalBackend], towers) if identity else ():
+        identity = hashlib.sha256(identity + tower.identity()).digest()
     key = cache.kv_peer_key or ""
     if cache.kv_host_bytes:
         tiers.host = _open_host(cast("TorchBackend", backend), cache.kv_host_bytes)

@@ -62,7 +62,7 @@ def survey(source: str, config: Config, *, must_fit: bool = True) -> Survey:
     loaders = usable_loaders(config.device, config.features())
     try:
         memory = room_for_weights(loaders, config.device) if must_fit else None
-        model, vocabulary, pooler, config = read_parts(source, config, memory)
+        model, vocabulary, pooler, config, _ = read_parts(source, config, memory)
         plans, needs = plan_for(model, workload := workload_of(config, model))
     except OSError as error:
         raise ModelError(f"cannot read {source}: {first_line(error)}") from error

@@ -13,6 +13,7 @@ from tests.support.loading import load_generator
 from tests.support.models import byte_ids
 from tests.support.scripted import scripted_generator
 from tests.support.servers import free_port, offering, serving
+from tests.support.vision import encoded, picture
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 
@@ -253,3 +254,24 @@ def test_a_full_context_has_ways_forward(page, tiny_model):
         expect(page.locator(".forgotten")).to_contain_text("b" * 36)
         expect(button(page, "Send")).to_be_enabled()
         expect(page.locator(".error")).to_have_count(0)
+
+
+def test_an_attached_image_goes_with_its_message_and_is_kept(page, tiny_seer):
+    generator = load_generator(tiny_seer, max_model_len=300)
+    with serving(generator) as url:
+        page.goto(url)
+        files = {"a.png": encoded(picture()), "b.png": encoded(picture(seed=1)), "c.png": b"none"}
+        page.locator("#files").set_input_files(
+            [
+                {"name": name, "mimeType": "image/png", "buffer": each}
+                for name, each in files.items()
+            ]
+        )
+        expect(page.locator("#attached")).to_contain_text("c.png is not an image")
+        page.locator("#attached button").first.click()
+        say(page, "What is it?")
+        expect(answer(page)).not_to_be_empty()
+        expect(button(page, "Send")).to_be_enabled()
+        assert generator.engine.sight.encoded == 1
+        page.reload()
+        expect(page.locator(".turn img")).to_have_count(1)

@@ -89,11 +89,15 @@ def _model_class(config):
     )
 
 
-def write_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **config):
+def write_model(
+    folder, model_type="llama", dtype=torch.float32, shard_size="1GB", adjust=None, **config
+):
     config = transformers.AutoConfig.for_model(
         model_type, **(config if "text_config" in config else TINY | config)
     )
     model = randomise(_model_class(config).from_config(config))
+    if adjust:
+        adjust(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE

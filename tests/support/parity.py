@@ -23,9 +23,16 @@ def assert_matches_transformers(llm, model, prompts, new_tokens=16, **options):
         rows = transformers_logprobs(
             model, result.prompt_token_ids + ours.token_ids[:-1], new_tokens
         )
-        for token, scores, theirs in zip(ours.token_ids, ours.logprobs, rows, strict=True):
-            assert theirs.max() - theirs[token] <= NEAR_TIE, "another token was clearly better"
-            gap = np.abs(theirs[list(scores)] - [each.logprob for each in scores.values()]).max()
-            assert gap <= LOGPROB_TOLERANCE, "the logprobs differ"
-            largest_gap, differing = max(largest_gap, gap), differing + (theirs.argmax() != token)
+        gap, count = assert_scores_match(ours, rows)
+        largest_gap, differing = max(largest_gap, gap), differing + count
+    return largest_gap, differing
+
+
+def assert_scores_match(ours, rows):
+    largest_gap, differing = 0, 0
+    for token, scores, theirs in zip(ours.token_ids, ours.logprobs, rows, strict=True):
+        assert theirs.max() - theirs[token] <= NEAR_TIE, "another token was clearly better"
+        gap = np.abs(theirs[list(scores)] - [each.logprob for each in scores.values()]).max()
+        assert gap <= LOGPROB_TOLERANCE, "the logprobs differ"
+        largest_gap, differing = max(largest_gap, gap), differing + (theirs.argmax() != token)
     return largest_gap, differing

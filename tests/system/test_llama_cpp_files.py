@@ -43,6 +43,14 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.programs import BUILD, needs
 from tests.support.servers import answers_ok, free_port, running, wait_until
 from tests.support.texts import AWKWARD, PROSE
+from tests.support.vision import (
+    TOWERS,
+    asking,
+    assert_sees_as_transformers,
+    picture,
+    transformers_inputs,
+    write_seeing_model,
+)
 
 RELEASE = "0.3.38"
 NOT_CONVERTED = ("gemma3_multimodal", "qwen3_moe_partly_dense", "gemma4_unified", "qwen4")
@@ -145,6 +153,21 @@ def test_a_converted_architecture_matches_transformers(convert, tmp_path, name, 
         assert_matches_transformers(LLM(model), theirs, [random_tokens(330)])
 
 
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_converted_tower_matches_transformers(convert, tmp_path, name):
+    folder = write_seeing_model(tmp_path / "model", name)
+    theirs, pieces = load_transformers(folder), ["Look.", picture(200, 120), "Well?"]
+    inputs = transformers_inputs(folder, name, *pieces)
+    model = convert(folder, tmp_path / "model-F32.gguf", options=as_published(folder, name))
+    convert(folder, tmp_path / "mmproj-model-F32.gguf", options=["--mmproj"])
+    # The files do not record these.
+    sizes = {"min_pixels": 64 * 16, "max_pixels": 64 * 80} if "qwen" in name else {}
+    sizes |= {"max_soft_tokens": 70} if "gemma4" in name else {}
+    assert_sees_as_transformers(
+        LLM(model, mm_processor_kwargs=sizes), theirs, asking(*pieces), *inputs
+    )
+
+
 @pytest.mark.large  # it needs the llama-server that benchmarks/get_peers.sh builds
 @needs("llama-server")
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in NOT_CONVERTED])
@@ -189,11 +212,17 @@ def as_published(folder, name):
         config |= {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
     (folder / "config.json").write_text(json.dumps(config))
     if name.startswith("gemma"):  # its embedding is cut to the tokenizer's size
-        tokenizer, size = byte_tokenizer(), config.get("text_config", config)["vocab_size"]
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        size = config.get("text_config", config)["vocab_size"]
         tokenizer.add_tokens([f"<{at}>" for at in range(tokenizer.get_vocab_size(), size)])
         tokenizer.save(str(folder / "tokenizer.json"))
     if name.startswith("phi"):
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    if name == "gemma3":
+        tensors = load_file(path := folder / "model.safetensors")
+        save_file(
+            {key.replace("tower.", "tower.vision_model."): x for key, x in tensors.items()}, path
+        )
     if name == "qwen3_vl_moe":
         tensors = load_file(path := folder / "model.safetensors")
         save_file(

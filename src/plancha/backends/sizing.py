@@ -18,6 +18,8 @@ OVERHEAD_BYTES = 256 << 20
 # Of the memory that then remains. The prefix cache fills the pool in time, and a laptop has
 # other work to do.
 _KV_SHARE = 0.5
+# For what a model's tower has made of recent images.
+IMAGE_CACHE_BYTES = 128 << 20
 # A draft model's KV cache, as a share of the main one's bytes.
 DRAFT_KV_SHARE = 0.25
 

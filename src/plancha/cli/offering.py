@@ -28,7 +28,14 @@ logger = logging.getLogger(__name__)
 # Of the memory that is available at start-up. The machine has other work to do.
 _BUDGET_SHARE = 0.8
 # Those that are about one model, so that it is a mistake to give them to all that is on disk.
-_PARTICULAR = ("served_model_name", "lora_modules", "revision", "tokenizer", "kv_peer_address")
+_PARTICULAR = (
+    "served_model_name",
+    "lora_modules",
+    "revision",
+    "tokenizer",
+    "mmproj",
+    "kv_peer_address",
+)
 
 
 def model_arguments(command: Command) -> Command:

@@ -48,6 +48,7 @@ _RUNNING = _LOADING | {
     *("kv_cache_dtype", "kv_calibration", "kv_policy", "kv_budget", "kv_disk_dir", "kv_disk_bytes"),
     *("speculation", "speculative_config", "chat_template", "chat_template_date"),
 }
+_IMAGES = {"language_model_only", "mmproj", "mm_processor_kwargs", "max_image_pixels"}
 # Commands without these measure the CPU.
 _GPU = {"backend", "device", "dtype", "enforce_eager", "kv_host_bytes"}
 # What only a server that listens has.
@@ -107,7 +108,7 @@ def _flags(names: Collection[str]) -> Callable[[Command], Command]:
 
 loading_flags = _flags(_LOADING)
 running_flags = _flags(_RUNNING)
-chat_flags = _flags(_RUNNING | _GPU | {"models_dir"})
+chat_flags = _flags(_RUNNING | _GPU | _IMAGES | {"models_dir"})
 batch_flags = _flags(FIELDS.keys() - _LISTENING)
 store_flags = _flags({"download_dir", "models_dir"})
 pull_flags = _flags({"download_dir", "revision", "quantization"})

@@ -107,7 +107,6 @@ IDLE_SETTINGS = (
     "grammar-backend",
     "guided-decoding-backend",
     "kv-transfer-config",
-    "limit-mm-per-prompt",
     "max-log-len",
     "max-lora-rank",
     "max-seq-len-to-capture",

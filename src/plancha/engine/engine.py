@@ -21,12 +21,14 @@ from plancha.engine.adapters import AdapterCache
 from plancha.engine.config import SchedulerConfig
 from plancha.engine.encoder_scheduler import EncoderScheduler
 from plancha.engine.fair_scheduler import FairScheduler
+from plancha.engine.images import ImageRequest
 from plancha.engine.inputs import InputProcessor, RequestSpec
 from plancha.engine.pacer import Pacer
 from plancha.engine.params import SamplingParams
 from plancha.engine.policies import ByLag, ByPriority
 from plancha.engine.request import Output, Request
 from plancha.engine.scheduler import Plan, Scheduler
+from plancha.engine.sight import Sight
 from plancha.engine.speculation.speculator import Speculator, verify
 from plancha.engine.states import plan_state
 from plancha.engine.statistics import MAX_TOKENS, Statistics
@@ -88,6 +90,7 @@ class Engine:
         )
         self.adapters = AdapterCache(backend, config.max_loras)
         self.speculator: Speculator | None = None
+        self.sight: Sight | None = None
         self.statistics = Statistics() if cache.config.kv_statistics else None
         self.failure: Callable[[], str | None] = lambda: None  # of what can fail between steps
         self.step_tokens = 0  # that the last step computed
@@ -95,7 +98,10 @@ class Engine:
         self._launches: deque[_Launch] = deque()
         self._pacer = Pacer(config.step_tokens)
         self._step_seconds = 0.0
-        self._deferred: dict[Request, Future[bytes]] = {}  # each with the mask that it needs
+        self._deferred: dict[
+            Request, Future[Any]
+        ] = {}  # each with the mask or images that it needs
+        self._failed: list[Output] = []
         self._new_masks: list[Future[bytes]] = []
 
     @property
@@ -132,6 +138,9 @@ class Engine:
         depth = self._pipeline.depth if self._pipeline else 1
         while len(self._launches) < depth and (plan := self._plan(depth)).ends:
             self._launches.append(self._launch(plan))
+        if self._failed:
+            failed, self._failed, self.step_tokens = self._failed, [], 0
+            return failed
         if self._launches:
             return self._finish(self._launches.popleft())
         self.step_tokens = 0
@@ -142,21 +151,30 @@ class Engine:
     def _plan(self, depth: int) -> Plan[Request]:
         scheduler = self.scheduler
         if self._deferred:
-            self._collect_masks()
+            self._end_deferrals()
         self._policy.arrange(scheduler, time.monotonic())
         scheduler.token_seconds = self._pacer.token_seconds
         budget = self._pacer.budget(sum(each.is_decoding for each in scheduler.running))
         # The sequences are shared out among a pipeline's batches, so that no stage is idle.
-        return scheduler.schedule(
+        plan = scheduler.schedule(
             budget, -(-min(scheduler.count, scheduler.max_sequences) // depth)
         )
+        for request, start in plan.unready.items():
+            assert self.sight and isinstance(request, ImageRequest)
+            request.is_deferred = True
+            self._deferred[request] = self.sight.prepare(request, start)
+        return plan
 
-    def _collect_masks(self) -> None:
+    def _end_deferrals(self) -> None:
         wait(self._new_masks, _MASK_PATIENCE * self._step_seconds)
         self._new_masks = []
-        for request in [each for each, mask in self._deferred.items() if mask.done()]:
+        for request in [each for each, job in self._deferred.items() if job.done()]:
             request.is_deferred = False
             del self._deferred[request]
+            if request.failure:
+                request.finish_reason = "error"
+                self._failed.append(request.output(None))
+                self.abort(request)
 
     def _launch(self, plan: Plan[Request]) -> _Launch:
         # Beside a prompt, a step is bound by arithmetic, and a draft costs as much as a token.
@@ -191,7 +209,7 @@ class Engine:
                 checks = request.draft_requests(drafts, own[-1].row, launch.started + patience)
                 del drafts[self.scheduler.schedule_drafts(plan, request, len(checks)) :]
                 wanted += checks[: len(drafts)]
-            tokens = request.tokens[request.computed : end] + drafts
+            tokens = request.chunk_tokens(end) + drafts
             adapter = request.adapter and request.adapter.prepared
             tables = [table.pages for table in request.tables]
             state = plan_state(self.cache, request, end, len(drafts))

@@ -129,7 +129,7 @@ class WindowRequest(Request):
     only: int = 0  # if not empty, the set of tokens that takes the place of all the rules
     wants_queries: bool = False
     no_speech_logprob: float = 0.0
-    total_logprob: float = 0.0
+    logprobs: list[float] = field(default_factory=list)
     queries: list[Floats] = field(default_factory=list)  # that each of its tokens came from
 
     @property
@@ -152,7 +152,7 @@ class WindowRequest(Request):
 
     def accept(self, position: int, sample: Sample) -> Output | None:
         if position == len(self.tokens):
-            self.total_logprob += sample.logprob
+            self.logprobs.append(sample.logprob)
             self.queries += [] if sample.hidden is None else [sample.hidden]
         elif self.tokens[position - 1] == self.special.start:
             self.no_speech_logprob = sample.logprob

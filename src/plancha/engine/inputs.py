@@ -2,8 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import tee
 from numbers import Integral
 from typing import Any
@@ -12,6 +13,7 @@ from plancha.backends.batch import Sample, Sampling, pack_biases, pack_tokens
 from plancha.cooperation import checkpoint
 from plancha.engine.adapters import Adapter
 from plancha.engine.config import SchedulerConfig
+from plancha.engine.images import ImagePrompt, ImageRequest
 from plancha.engine.params import SamplingParams
 from plancha.engine.penalties import TokenCounts
 from plancha.engine.pooling import PoolingInput, PoolingRequest, pooled_span
@@ -75,8 +77,9 @@ class InputProcessor:
             seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
             prompt_scores: list[Sample] = []
             first_turn = self._first_turn(tokens) if self._cache.state_pages else 0
+            kind, salts = _kind_of(prompt, self._cache.pool.page_tokens)
             yield [
-                Request(
+                kind(
                     tokens.copy(),
                     tables=tables,
                     root=root,
@@ -93,7 +96,9 @@ class InputProcessor:
                     output_counts=TokenCounts() if params.penalises else None,
                     adapter=spec.adapter,
                 )
-                for choice, tables in enumerate(self._cache.new_tables(tokens, root, params.n))
+                for choice, tables in enumerate(
+                    self._cache.new_tables(tokens, root, params.n, salts)
+                )
             ]
 
     def prepare_pooling(
@@ -171,3 +176,12 @@ class InputProcessor:
                     param,
                 )
         return list(map(int, ids))
+
+
+def _kind_of(
+    prompt: Sequence[int], page_tokens: int
+) -> tuple[Callable[..., Request], dict[int, bytes]]:
+    """What makes its requests, and its pages' salts."""
+    if not isinstance(prompt, ImagePrompt):
+        return Request, {}
+    return partial(ImageRequest, prompt=prompt, shifts=prompt.shifts()), prompt.salts(page_tokens)

@@ -34,6 +34,7 @@ class Request(Sequence):
     second_text: int = 0  # where it begins, if an encoder's input is a pair
     started: float | None = None  # when its first step began, by time.monotonic
     finish_reason: FinishReason | None = None
+    failure: str | None = None  # why it could not start
 
     @property
     def generated(self) -> int:
@@ -48,6 +49,13 @@ class Request(Sequence):
         if self.params.prompt_logprobs is not None and not self.generated:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
+
+    def continued(self, tokens: list[int]) -> list[int]:
+        """Its prompt with more tokens, as the prompt of another request."""
+        return self.tokens[: self.prompt_length] + tokens
+
+    def chunk_tokens(self, end: int) -> list[int]:
+        return self.tokens[self.computed : end]
 
     def media(self, end: int) -> Media | None:
         """For a chunk that runs up to `end`."""

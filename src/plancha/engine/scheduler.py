@@ -34,6 +34,7 @@ class Plan(Generic[S]):
     page_copies: list[tuple[int, int]] = field(default_factory=list)
     prompts: list[S] = field(default_factory=list)  # those in `ends` that are not decoding
     passed_over: set[S] = field(default_factory=set)
+    unready: dict[S, int] = field(default_factory=dict)  # they could start there, with their images
     is_closed: bool = False  # to those that wait
     has_foreground: bool = False
 
@@ -93,7 +94,7 @@ class Scheduler(Generic[S]):
 
     def schedule_drafts(self, plan: Plan[S], sequence: S, count: int) -> int:
         """Make room for draft tokens after its chunk. Returns how many; none is committed."""
-        count = min(count, plan.budget)
+        count = min(count, max(0, plan.budget))
         if not self.cache.allocate(sequence, plan.ends[sequence] + count):
             return 0
         plan.budget -= count
@@ -107,7 +108,7 @@ class Scheduler(Generic[S]):
 
     def make_room(self, first: S, victims: list[S]) -> None:
         """Preempt victims from the last until `first` can start, unless all would not be enough."""
-        if not victims or self._can_start(first):
+        if not victims or first.is_deferred or self._can_start(first):
             return
         if self._match_that_fits(first, 1, freed=sum(map(self.cache.own_pages, victims))):
             while victims and not self._can_start(first):
@@ -209,7 +210,7 @@ class Scheduler(Generic[S]):
         if sequence in self.waiting and not self._admit(plan, sequence, tokens):
             return False
         start = plan.ends.get(sequence, sequence.computed)
-        end = min(len(sequence.tokens), start + tokens)
+        end = sequence.chunk_end(start, tokens)
         while not self.cache.allocate(sequence, end):
             # One that has just been admitted must not publish a page that is yet to be copied.
             if not may_preempt or plan.page_copies or self._free_pages(plan) is sequence:
@@ -243,6 +244,10 @@ class Scheduler(Generic[S]):
         if cannot_load or self._is_about_to_be_cached(sequence, match, plan):
             plan.passed_over.add(sequence)
             return False
+        if not load and match.length < sequence.ready_from:
+            plan.unready[sequence] = match.length
+            plan.passed_over.add(sequence)
+            return False
         self.waiting.remove(sequence)
         if load:
             self.loading[sequence] = load
@@ -260,7 +265,7 @@ class Scheduler(Generic[S]):
         if sequence is blocked and needed > available:
             return None
         match = self.cache.lookup(sequence)
-        end = min(len(sequence.tokens), match.length + tokens)
+        end = sequence.chunk_end(match.length, tokens)
         if (needed := self.cache.pages_to_start(sequence, match, end)) > available:
             self._blocked = sequence, needed
             return None

@@ -1,6 +1,6 @@
 """A model's forward pass as a list of typed nodes, which passes rewrite and back ends run."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -382,6 +382,7 @@ class Graph:
     # These describe the whole model, even in a part of it.
     vocab_size: int
     states: list[AttentionState]
+    residuals: Sequence[Value] = ()  # as they were recorded: the embedding, and each layer's output
 
     @property
     def results(self) -> list[Value]:

@@ -30,6 +30,7 @@ class Ops:
         self._states: list[AttentionState] = []
         self._hidden: Value | None = None
         self._reported: Value | None = None
+        self._residuals: list[Value] = []
         self._angles: dict[Rope, Value] = {}
         self._reordered: dict[tuple[Value, bytes], Value] = {}
 
@@ -164,6 +165,11 @@ class Ops:
         """Keep the rows whose logits are wanted. Earlier values may not be used after this."""
         return self._record(nodes.Select((x,), (Value(x.width),)))
 
+    def residual(self, x: Value) -> Value:
+        """Mark the embedding or a layer's output, for passes that add to those."""
+        self._residuals.append(x)
+        return x
+
     def report(self, x: Value) -> None:
         """Make these selected rows a decoder's hidden states."""
         self._reported = x
@@ -205,5 +211,5 @@ def record(model: Model) -> Graph:
     ops = Ops()
     out = model.forward(ops)
     hidden = ops._reported or ops._hidden or out
-    graph = Graph(ops._nodes, out, hidden, out.width, ops._states)
+    graph = Graph(ops._nodes, out, hidden, out.width, ops._states, ops._residuals)
     return Graph(ops._nodes, None, out, model.vocab_size, []) if graph.is_encoder else graph

@@ -76,12 +76,18 @@ class KvCacheManager:
     def retention_for(self, prompt_length: int) -> Retention:
         return retention_for(self.config.kv_policy, self.config.kv_budget, prompt_length)
 
-    def new_tables(self, tokens: list[int], root: PageHash, count: int) -> list[list[PageTable]]:
+    def new_tables(
+        self,
+        tokens: list[int],
+        root: PageHash,
+        count: int,
+        salts: abc.Mapping[int, bytes] | None = None,
+    ) -> list[list[PageTable]]:
         """Tables for sequences that have one prompt, which is hashed once. For any thread."""
         tables = []
         for group, window in enumerate(self.windows):
             own = hashlib.sha256(b"group %d of " % group + root).digest() if group else root
-            tables.append(PageTable(self._size, own, window))
+            tables.append(PageTable(self._size, own, window, salts=salts or {}))
             if self.pool.prefix_caching:
                 tables[-1].hash_pages(tokens, len(tokens) // self._size)
         return [

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 PageHash = bytes
@@ -29,6 +29,8 @@ class PageTable:
     reused: int = 0
     published: int = 0
     saved: int = 0
+    # By page: what else it depends on than its tokens, which is the images that begin in it.
+    salts: Mapping[int, bytes] = field(default_factory=dict)
 
     def hash_pages(self, tokens: Sequence[int], count: int) -> None:
         """Extend `hashes` to the first `count` pages."""
@@ -37,7 +39,10 @@ class PageTable:
             self.hashes.append(page_hash(self.parent(at), tokens[at * size : (at + 1) * size]))
 
     def parent(self, at: int) -> PageHash:
-        return self.hashes[at - 1] if at else self.root
+        """Pages that have the same one are told apart by their tokens alone."""
+        before = self.hashes[at - 1] if at else self.root
+        salt = self.salts.get(at)
+        return hashlib.blake2s(before + salt).digest() if salt else before
 
     def hash_until(self, tokens: Sequence[int], end: int) -> PageHash:
         """The hash of the page, full or not, whose tokens end at this position."""

@@ -1,5 +1,6 @@
 """A sequence, as the scheduler and the cache manager see it."""
 
+from collections import abc
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,7 +31,11 @@ class Sequence:
     arrived: float = 0.0
     order: int = 0  # of its arrival, which settles ties
     preemptions: int = 0
-    is_deferred: bool = False  # whether it must sit out, as its next token's mask is not ready
+    is_deferred: bool = False  # whether it must sit out, for a mask or for its images
+
+    # These are for a prompt with images.
+    two_way_spans: abc.Sequence[range] = ()
+    ready_from: int = 0  # it cannot start before this position, until more of them are encoded
 
     # These are for a model with recurrent layers.
     state: list[int] = field(default_factory=list)  # the pages that hold it, as of `computed`
@@ -44,6 +49,14 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    def chunk_end(self, start: int, tokens: int) -> int:
+        """It may overrun, as tokens that see each other must be computed together."""
+        end = min(len(self.tokens), start + tokens)
+        for span in self.two_way_spans:
+            if span.start < end < span.stop:
+                return span.stop
+        return end
 
     @property
     def first_wanted(self) -> int:

@@ -219,13 +219,18 @@ class Load:
         if not self.tiers.peers or self._is_stopped:
             return position
         position -= position % self._size
-        parent = self.sequence.tables[group].parent(position // self._size)
-        tokens = self.sequence.tokens[position:limit]
-        for content in self.tiers.peers.fetch(self.sequence.source, parent, tokens, page_seconds):
-            end = min(position + self._size, limit)
-            if not self._fill(group, end, partial(self._write, content)):
+        table, sequence = self.sequence.tables[group], self.sequence
+        # A peer finds each next page by tokens alone, so it is asked afresh where an image begins.
+        salted = (at * self._size for at in sorted(table.salts))
+        for stop in [*(each for each in salted if position < each < limit), limit]:
+            parent, tokens = table.parent(position // self._size), sequence.tokens[position:stop]
+            for content in self.tiers.peers.fetch(sequence.source, parent, tokens, page_seconds):
+                end = min(position + self._size, stop)
+                if not self._fill(group, end, partial(self._write, content)):
+                    break
+                position = end
+            if position < stop:
                 break
-            position = end
         return position
 
     def _write(self, content: memoryview, page: int) -> bool:

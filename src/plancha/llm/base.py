@@ -21,6 +21,7 @@ from plancha.llm.prompts import Chat, Prompt, text_or_tokens, truncation_of
 from plancha.llm.results import Generation, PoolingCall
 from plancha.llm.tokenizer import TokenizerView
 from plancha.text.generator import Generator
+from plancha.text.images import ImageText
 from plancha.text.pooling import Input, PoolingJob, Task
 from plancha.text.truncation import encode_prompt
 
@@ -134,9 +135,11 @@ class Model:
                 1 if params.max_tokens is None else params.max_tokens
             )
             truncation = truncation_of(params.truncate_prompt_tokens, tokenization, room, "left")
-            given = prompt.render() if isinstance(prompt, Chat) else text_or_tokens(prompt)
+            given = prompt.render(generator) if isinstance(prompt, Chat) else text_or_tokens(prompt)
             adds = (tokenization or {}).get("add_special_tokens", not isinstance(prompt, Chat))
-            texts.append(given if isinstance(given, str) else None)
+            texts.append(
+                given if isinstance(given, str) and not isinstance(given, ImageText) else None
+            )
             return encode_prompt(generator, given, truncation, adds=adds).tokens
 
         groups = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
 from plancha.errors import RequestError, brief, naming_index
+from plancha.text.generator import Generator
 from plancha.text.messages import Message
 from plancha.text.pooling import Input
 from plancha.text.template import ChatTemplate
@@ -35,8 +36,8 @@ class Chat:
     messages: Sequence[Message]
     options: Mapping[str, Any]
 
-    def render(self) -> str:
-        return self.template.render(self.messages, **self.options)
+    def render(self, generator: Generator) -> str:
+        return generator.render(self.messages, self.template, **self.options)
 
 
 def listed(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
@@ -47,7 +48,7 @@ def listed(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
 def text_or_tokens(prompt: Prompt) -> str | list[int]:
     match prompt:
         case {"multi_modal_data": dict(media)} if media:
-            raise RequestError("multi_modal_data is not supported")
+            raise RequestError("multi_modal_data is not supported; give images to `chat`")
         case {"prompt_token_ids": [*tokens]} | [*tokens]:
             return tokens
         case str(text) | {"prompt": str(text)}:

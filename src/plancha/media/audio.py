@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from typing import IO, NoReturn
+from typing import IO, NoReturn, cast
 
 import av
 import numpy as np
@@ -19,6 +19,7 @@ _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 # Probing would decode a video's first pictures, which a small file can make huge.
 _STREAM_OPTIONS = {"max_pixels": "1"}
 _PIECE_SAMPLES = SAMPLE_RATE
+_MAX_BROKEN_PACKETS = 16  # which hold less than half a second
 
 
 class Recording:
@@ -53,13 +54,24 @@ class Recording:
 
     def _resampled(self) -> Iterator[av.AudioFrame]:
         """Files that were joined end to end may change their rate or their channels."""
-        frames = self._container.decode(audio=0)
-        for _, alike in groupby(frames, lambda x: (x.format.name, x.layout.name, x.sample_rate)):
+        for _, alike in groupby(
+            self._frames(), lambda x: (x.format.name, x.layout.name, x.sample_rate)
+        ):
             resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, _PIECE_SAMPLES)
             for frame in alike:
                 frame.pts = None
                 yield from resampler.resample(frame)
             yield from resampler.resample(None)
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        """A tag in the middle of a file, or junk at its end, looks like a broken packet."""
+        broken = 0
+        for packet in self._container.demux(audio=0):
+            try:
+                yield from cast(list[av.AudioFrame], packet.decode())
+            except av.InvalidDataError:
+                if (broken := broken + 1) > _MAX_BROKEN_PACKETS:
+                    raise
 
     def _check_length(self, seconds: float) -> None:
         if seconds > self._max_seconds:

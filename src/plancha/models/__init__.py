@@ -77,11 +77,12 @@ ARCHITECTURES: dict[str, Architecture] = {
     "smollm3": SmolLm3,
     "whisper": Whisper,
 }
-# Those of which only the text is served, each with the type of that part if its config has none.
+# Each with the type of its text part, if the config names none.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
@@ -90,6 +91,7 @@ MULTIMODAL = {
     "qwen4": "qwen4_text",
     "qwen4_exp": "qwen4_exp_text",
     "qwen4_moe": "qwen4_moe_text",
+    "smolvlm": "llama",
 }
 # Settings that would change the maths of any architecture, each with the values that do not.
 _UNSUPPORTED: dict[str, list[object]] = {

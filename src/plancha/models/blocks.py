@@ -105,6 +105,7 @@ class Attention:
     head_norms: tuple[Norm, Norm] | None = None  # of the queries and of the keys
     gate: Linear | None = None  # its sigmoid multiplies each head, or each of their dimensions
     query_rope: Rope | None = None  # if it is not the keys'
+    turns: Value | None = None  # angles that the tokens bring, in place of a RoPE's
 
     def __call__(self, ops: Ops, x: Value, add_to: Value | None = None) -> Value:
         queries, keys, values = (ops.linear(x, each) for each in (self.query, self.key, self.value))
@@ -115,6 +116,10 @@ class Attention:
             queries, keys = (
                 ops.rope(queries, self.query_rope or self.rope),
                 ops.rope(keys, self.rope),
+            )
+        if self.turns:
+            queries, keys = (
+                ops.rotate(x, self.turns, self.state.head_dim) for x in (queries, keys)
             )
         y = ops.attend(queries, keys, values, self.state)
         return ops.linear(ops.multiply(y, gate, sigmoid=True) if gate else y, self.output, add_to)

@@ -88,7 +88,7 @@ class Gemma4(Llama):
             ]
 
     def forward(self, ops: Ops) -> Value:
-        x, size = ops.embed(self.embedding, self.width**0.5), self.input_width
+        x, size = ops.residual(ops.embed(self.embedding, self.width**0.5)), self.input_width
         if size:
             projected = ops.scale(ops.linear(x, self.input_projection), self.width**-0.5)
             inputs = ops.add(
@@ -104,7 +104,7 @@ class Gemma4(Llama):
                 )
                 gated = ops.multiply(ops.activated(x, gate, self.activation), own)
                 x = ops.add(x, ops.norm(ops.linear(gated, projection), norm))
-            x = ops.scale(x, self.scalars[index])
+            x = ops.residual(ops.scale(x, self.scalars[index]))
         logits, key = self.logits(ops, x), "final_logit_softcapping"
         return ops.cap(logits, self.config.number(key)) if self.config.values.get(key) else logits
 

@@ -55,10 +55,11 @@ class Llama:
         self.final_norm = self.read_final_norm()
 
     def forward(self, ops: Ops) -> Value:
-        x = ops.embed(self.embedding, self.embedding_scale)
+        x = ops.residual(ops.embed(self.embedding, self.embedding_scale))
         for layer in self.layers:
             for block in layer:
                 x = block(ops, x)
+            ops.residual(x)
         return self.logits(ops, x)
 
     def logits(self, ops: Ops, x: Value) -> Value:

@@ -6,11 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from plancha.errors import ModelError
-from plancha.graph.ops import Model
+from plancha.graph.images import take_images
+from plancha.graph.nodes import Graph
+from plancha.graph.ops import Model, record
 from plancha.models import build_model, is_encoder, text_config, transcribes
 from plancha.models.heads import classifies
 from plancha.models.rope import with_overrides
 from plancha.models.tower import Tower
+from plancha.models.vision.base import Vision
 from plancha.models.whisper import Whisper
 from plancha.weights.checkpoint import Checkpoint, open_checkpoint
 from plancha.weights.config import ModelConfig
@@ -48,11 +51,15 @@ class LoadedModel:
     network: Model
     only_pools: bool = False
     is_encoder: bool = False
-    vision: None = None
+    vision: Vision | None = None
 
     @property
     def transcribes(self) -> bool:
         return isinstance(self.network, Whisper)
+
+    def graph_with_images(self) -> Graph:
+        graph = record(self.network)
+        return take_images(graph, self.vision.image_input) if self.vision else graph
 
     @property
     def towers(self) -> Sequence[Tower]:

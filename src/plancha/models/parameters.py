@@ -17,6 +17,7 @@ from plancha.weights.checkpoint import Checkpoint
 from plancha.weights.formats import FORMATS, Floats
 from plancha.weights.quantize import METHODS, check_unquantised, quantize
 from plancha.weights.tensor import Tensor
+from plancha.weights.vision_files import VisionFiles
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +28,16 @@ _DERIVED = re.compile(
 # Parts that read the language model's states or feed it images, and leave its text as it is.
 _SIDE_PARTS = re.compile(
     r"(model\.)?(v_head|value_head|multiple_choice_head|medusa_head|mtp|mtp_layers"
-    r"|vision_tower|vision_model|visual|multi_modal_projector|mm_projector"
+    r"|vision_tower|vision_model|visual|multi_modal_projector|mm_projector|connector"
     r"|audio_tower|embed_audio|embed_vision|vision_embedder)\."
 )
+_WRAPPER = re.compile(r"language_model\.|(?<=^model\.)text_model\.")
 
 
 class Parameters:
-    def __init__(self, checkpoint: Checkpoint, quantization: str | None, needs_head: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint | VisionFiles, quantization: str | None, needs_head: bool
+    ) -> None:
         if quantization is not None and quantization not in METHODS:
             raise ModelError(
                 f"quantization must be one of {', '.join(METHODS)}, not {brief(quantization)}"
@@ -48,7 +52,7 @@ class Parameters:
     def _unused(self) -> dict[str, Tensor]:
         # Lazy, so that a config can be refused before its weights are downloaded.
         stored = self._checkpoint.tensors()
-        tensors = {name.replace("language_model.", ""): each for name, each in stored.items()}
+        tensors = {_WRAPPER.sub("", name): each for name, each in stored.items()}
         if len(tensors) < len(stored):
             raise self.error("has the same tensor both within its language_model and outside it")
         return tensors

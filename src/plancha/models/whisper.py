@@ -139,6 +139,6 @@ class Whisper:
 def _alignment_heads(config: Settings, heads: Heads, layers: int) -> list[list[int]]:
     """Pairs of a layer and a head. If none is named, those of the later layers serve."""
     every = [[layer, head] for layer in range(layers) for head in range(heads.queries)]
-    named = config.items("alignment_heads", list, [])
+    named: list[list[int]] = config.get("alignment_heads", list, [])
     # A distilled model may still list its teacher's.
     return named if named and all(each in every for each in named) else every[len(every) // 2 :]

@@ -32,7 +32,7 @@ class BeamSearch:
         """There is a beam for each of one prompt's choices. Keywords are those of `RequestSpec`."""
         request = choices[0].request
         self._generator, self._spec, self._length_penalty = generator, spec, length_penalty
-        self._prompt, self._width = choices[0].prompt_token_ids, len(choices)
+        self._request, self._width = request, len(choices)
         self._rounds = request.max_length - request.prompt_length
         self._stop_tokens: Collection[int] = request.stop_tokens
         wanted = max(CANDIDATES_PER_BEAM * self._width, request.params.logprobs or 0)
@@ -43,7 +43,7 @@ class BeamSearch:
         self._probes: list[Choice] = []
 
     def probes(self) -> list[Choice]:
-        prompts = [self._prompt + beam.tokens for beam in self._beams if self._rounds > 0]
+        prompts = [self._request.continued(beam.tokens) for beam in self._beams if self._rounds > 0]
         self._probes = [self._generator.prepare(x, self._params, **self._spec)[0] for x in prompts]
         return self._probes
 
@@ -68,5 +68,5 @@ class BeamSearch:
         return beam.steps[-1][0] in self._stop_tokens
 
     def _score(self, beam: Beam) -> float:
-        length = len(self._prompt) + len(beam.steps) - self.has_ended(beam)
+        length = self._request.prompt_length + len(beam.steps) - self.has_ended(beam)
         return float(beam.logprob / length**self._length_penalty)

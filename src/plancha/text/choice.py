@@ -31,8 +31,8 @@ class Delta:
     def raise_if_failed(self) -> None:
         if self.finish_reason != "error":
             return
-        if self.choice.failure:
-            raise PlanchaError(self.choice.failure)
+        if failure := self.choice.failure or self.choice.request.failure:
+            raise PlanchaError(failure)
         constraint = self.choice.request.constraint
         if constraint and constraint.failure:
             raise RequestError(

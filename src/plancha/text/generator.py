@@ -2,6 +2,7 @@
 
 from collections import abc
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,13 @@ from plancha.engine.pooling import PoolingInput
 from plancha.engine.thread import Step
 from plancha.errors import ModelError, PromptTooLongError, RequestError
 from plancha.models.pooler import Pooler
+from plancha.models.vision import NO_IMAGES
 from plancha.text.choice import Choice, Delta
+from plancha.text.images import ImageReader, ImageText, Pictures, count_images, illustrated
 from plancha.text.long_text import encode_in_pieces, estimate_excess
+from plancha.text.messages import Message
 from plancha.text.output_processor import OutputProcessor
+from plancha.text.template import ChatTemplate
 from plancha.text.thinking_budget import ThinkingBudget
 from plancha.text.tools import ReplyForm
 from plancha.text.vocabulary import Vocabulary
@@ -56,11 +61,15 @@ class Generator:
         pooler: Pooler | ModelError | None = None,
         only_pools: bool = False,
         hearing: Hearing | None = None,
+        images: ImageReader | str = NO_IMAGES,
     ) -> None:
         self.engine = engine
         self.vocabulary = vocabulary
         self.tokenizer = vocabulary.tokenizer
         self.template = vocabulary.template()
+        if isinstance(images, ImageReader):
+            self.template = replace(self.template, image_text=images.vision.written)
+        self._images = images  # or why there can be none
         self.defaults = defaults  # the model's own choice of sampling parameters
         self.output_ceiling: int | None = None
         self.config = config or {}
@@ -79,6 +88,8 @@ class Generator:
         self._pooler = pooler
 
     def close(self) -> None:
+        if self.engine.sight:
+            self.engine.sight.close()
         if "_grammars" in vars(self):
             self._grammars.close()
 
@@ -96,8 +107,29 @@ class Generator:
     ) -> None:
         self.template = self.template.changed(source, calls, reasoning)
 
+    def mark_images(self, messages: Sequence[Message], pictures: Pictures) -> Sequence[Message]:
+        """The messages as text, for the template. Their images are added to `pictures`."""
+        if not (count := sum(map(count_images, messages))):
+            return messages
+        self._reader.check_count(count)
+        return [self._reader.marked(each, pictures) for each in messages]
+
+    def render(
+        self, messages: Sequence[Message], template: ChatTemplate | None = None, **options: Any
+    ) -> str:
+        pictures: Pictures = {}
+        text = (template or self.template).render(self.mark_images(messages, pictures), **options)
+        return illustrated(text, pictures)
+
     def encode(self, text: str, *, add_special_tokens: bool, must_fit: bool = False) -> list[int]:
         """With `must_fit`, a text far past the context's length is refused before its end."""
+        if isinstance(text, ImageText):
+            return self._reader.encode(
+                text,
+                lambda piece, is_first: self.encode(
+                    piece, add_special_tokens=add_special_tokens and is_first, must_fit=must_fit
+                ),
+            )
         limit = self.engine.max_model_len
         context = f"This model's maximum context length is {limit} tokens"
         if len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
@@ -177,6 +209,12 @@ class Generator:
             outputs.thread.stop()
             for choice in unfinished:  # again, in case the thread had died
                 self.engine.abort(choice.request)
+
+    @property
+    def _reader(self) -> ImageReader:
+        if isinstance(self._images, str):
+            raise RequestError(self._images, "messages")
+        return self._images
 
     def _bad_phrases(self, words: Sequence[str]) -> BadPhrases:
         if (size := len("".join(words).encode(errors="replace"))) > MAX_BAD_WORD_BYTES:

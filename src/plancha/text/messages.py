@@ -1,6 +1,7 @@
 """Reading clients' messages and tools into one shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -11,6 +12,11 @@ Message = Mapping[str, Any]
 Turn = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
+IMAGE_MARK = re.compile("(\ue002[0-9a-f]{64}\ue003)")
+
+
+def image_mark(digest: bytes) -> str:
+    return f"\ue002{digest.hex()}\ue003"
 
 
 def normalise(message: Message) -> Turn:
@@ -21,9 +27,9 @@ def normalise(message: Message) -> Turn:
     normal = {key: value for key, value in message.items() if value is not None}
     parts = _listed(normal.get("content", []))
     thoughts = [each for part in parts if _is_thought(part) for each in _thoughts(part)]
-    texts = [_text_of(part) for part in parts if not _is_thought(part)]
+    texts = [text_of(part) for part in parts if not _is_thought(part)]
     if (refusal := normal.pop("refusal", None)) and refusal not in texts:
-        texts = [*filter(None, texts), _text_of(refusal)]
+        texts = [*filter(None, texts), text_of(refusal)]
     normal["content"] = "\n".join(texts)
 
     calls = _listed(normal.pop("tool_calls", None) or [])
@@ -35,8 +41,8 @@ def normalise(message: Message) -> Turn:
         normal["tool_call_id"] = str(normal["tool_call_id"])
 
     reasoning = next(filter(None, map(normal.get, REASONING_KEYS)), None)
-    if reasoning := reasoning or "\n".join(map(_text_of, thoughts)):
-        normal |= dict.fromkeys(REASONING_KEYS, _text_of(reasoning))
+    if reasoning := reasoning or "\n".join(map(text_of, thoughts)):
+        normal |= dict.fromkeys(REASONING_KEYS, text_of(reasoning))
         if not (calls and normal["content"]):  # gpt-oss's name, and it refuses all three at once
             normal["thinking"] = normal["reasoning"]
     return normal
@@ -88,7 +94,7 @@ def _thoughts(part: Mapping[str, Any]) -> list[Any]:
     return _listed(part.get("thinking") or part.get("text") or [])
 
 
-def _text_of(part: object) -> str:
+def text_of(part: object) -> str:
     match part:
         case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text

@@ -1,6 +1,7 @@
 """Rendering a conversation with a model's Jinja template, as transformers does."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -17,7 +18,7 @@ from plancha.text.call_learning import learn_style
 from plancha.text.conversation import Conversation, Repair
 from plancha.text.dialects import HARMONY, HARMONY_THINKING, CallStyle, Dialect
 from plancha.text.jinja import compile_template
-from plancha.text.messages import Message, complete_tool, normalise
+from plancha.text.messages import IMAGE_MARK, Message, complete_tool, normalise
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -43,6 +44,7 @@ class ChatTemplate:
     call_parser: str | None = None
     reasoning_parser: str | None = None
     date: datetime | None = None  # in place of the clock
+    image_text: str = ""  # that it writes for an image, if the model takes any
     _needs: dict[bool, set[Repair] | None] = field(default_factory=dict, init=False, repr=False)
 
     def changed(
@@ -193,7 +195,15 @@ class ChatTemplate:
             self.source or "",
         )
         repairs.apply(chat, needed)
-        return self._run(chat.messages, chat.tools, chat.variables)
+        text = self._run(chat.messages, chat.tools, chat.variables)
+        if not (self.image_text and (marks := IMAGE_MARK.findall(text))):
+            return text
+        # A template spaces an image in its own way, but may take only text in some turns.
+        with contextlib.suppress(Exception):
+            own = self._run(list(map(_with_image_parts, chat.messages)), chat.tools, chat.variables)
+            if IMAGE_MARK.findall(own) == marks:
+                return re.sub(rf"{re.escape(self.image_text)}(\s*)(\ue002\w+\ue003)", r"\2\1", own)
+        return text
 
     def _run(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         given = {**self.special_tokens, **variables, "messages": messages}
@@ -234,6 +244,19 @@ class ChatTemplate:
             return compile_template(self.source)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise _failure(error) from error
+
+
+def _with_image_parts(message: Message) -> Message:
+    """Each image's part is followed by its mark, which shows where the template has put it."""
+    content = message["content"]
+    text = content[0]["text"] if isinstance(content, list) else content or ""
+    if not IMAGE_MARK.search(text):
+        return message
+    parts: list[dict[str, str]] = []
+    for piece in filter(None, IMAGE_MARK.split(text)):
+        parts += [{"type": "image"}] * bool(IMAGE_MARK.fullmatch(piece))
+        parts.append({"type": "text", "text": piece})
+    return {**message, "content": parts}
 
 
 def _failure(error: Exception) -> RequestError:

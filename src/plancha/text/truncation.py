@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from plancha.errors import RequestError, brief
 from plancha.text.generator import MAX_CHARACTERS_PER_TOKEN, Generator
+from plancha.text.images import ImageText
 
 # A text is trimmed to no less than this, so that the tokens that are kept lie far from the cut.
 _LEAST_TRIMMED_TOKENS = 1024
@@ -40,6 +41,11 @@ def encode_prompt(
         return _cut(given, truncation) if truncation else Prompt(given)
     if not truncation:
         return Prompt(generator.encode(given, add_special_tokens=adds, must_fit=True), given)
+    if isinstance(given, ImageText):
+        whole = encode_prompt(generator, given, None, adds=adds)
+        if len(whole.tokens) > truncation.kept:
+            raise RequestError("a prompt with images cannot be truncated", "truncate_prompt_tokens")
+        return whole
     # What lies far beyond the tokens that are kept is not tokenized.
     reach = min(max(truncation.kept, _LEAST_TRIMMED_TOKENS), generator.engine.max_model_len)
     size = reach * MAX_CHARACTERS_PER_TOKEN

@@ -74,6 +74,10 @@ def _from_folder(checkpoint: FolderCheckpoint) -> Vocabulary:
     files = {name: checkpoint.find(filename) for name, filename in _TEMPLATE_FILES.items()}
     # As in transformers, templates in files replace all of those in the config.
     found = {name: read_text(file) for name, file in files.items() if file}
+    if "default" not in found and "vision_config" in checkpoint.settings("config.json"):
+        # Older processors keep theirs apart, and only that one has a place for images.
+        own = _configured_templates(checkpoint.settings("chat_template.json"))
+        found = own | found
     templates = found if "default" in found else _configured_templates(config) | found
     return Vocabulary(tokenizer, special_tokens, *map(templates.get, _TEMPLATE_FILES))
 

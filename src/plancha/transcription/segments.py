@@ -55,7 +55,7 @@ class Attempt:
         self.queries, request.queries = request.queries, []  # the request is kept, to be counted
         text = self.text(range(len(self.output))).strip().encode()
         self.compression_ratio = len(text) / len(zlib.compress(text))
-        self.avg_logprob = request.total_logprob / len(self.output)
+        self.avg_logprob = sum(request.logprobs) / len(self.output)
         self.no_speech_prob = math.exp(request.no_speech_logprob)
 
     @property

@@ -160,10 +160,11 @@ class Transcription:
 
     def _read(self, attempt: Attempt, keys: Floats) -> list[Segment]:
         window, times, segments = attempt.window, [], list[Segment]()
-        if attempt.queries:
+        if len(attempt.queries) > 1:
             frames = min(len(keys), math.ceil((window.end - window.start) / FRAME_SECONDS))
             queries, head_dim = np.stack(attempt.queries), self._listener.hearing.head_dim
-            starts = token_frames(queries, keys, head_dim, frames)
+            # The first token is only the opening timestamp.
+            starts = [0, *token_frames(queries[1:], keys, head_dim, frames)]
             times = [round(window.start + at * FRAME_SECONDS, 3) for at in starts]
             times.append(round(window.end, 3))
         for phrase in attempt.phrases():

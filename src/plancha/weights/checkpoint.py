@@ -91,7 +91,7 @@ def _fetch_gguf(folder: Folder, name: str) -> GgufCheckpoint:
         if not (path := folder.find(part)):
             raise ModelError(f"{folder.name} has no {part}")
         parts.append(path)
-    return GgufCheckpoint(parts[0])
+    return GgufCheckpoint(parts[0], folder)
 
 
 def _one_gguf(home: str, files: Sequence[str], tag: str) -> str:

@@ -16,7 +16,7 @@ from plancha.weights.tensor import Tensor
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = re.compile(
-    r"(generation_config|tokenizer|tokenizer_config)\.json"
+    r"(generation_config|tokenizer|tokenizer_config|chat_template)\.json"
     r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 _NO_PICKLES = "(pickled .bin and .pt weights are never loaded, as they can run code)"
@@ -69,6 +69,10 @@ class FolderCheckpoint:
         return read_safetensors(path)
 
     def tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
         files = self._folder.files()
         if "hadamard_packing.json" in files:
             raise ModelError(f"{self.name} has rotated weights (hadamard_packing.json)")

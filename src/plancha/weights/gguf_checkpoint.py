@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from plancha.errors import brief
+from plancha.weights.folder import Folder, LocalFolder
 from plancha.weights.gguf_config import translate_config
 from plancha.weights.gguf_file import read_gguf_model
 from plancha.weights.gguf_model import translate_tensors
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 _END_PIECES = {
     "</s>",
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<eos>",
     "<turn|>",
     "<|call|>",
@@ -38,8 +40,9 @@ _TEMPLATE = "tokenizer.chat_template"
 
 
 class GgufCheckpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, folder: Folder | None = None) -> None:
         self.name = str(path)
+        self.folder = folder or LocalFolder(path.parent)
         self.metadata, self._tensors = read_gguf_model(path)
         # From Mistral's format, the converter writes only a name, such as mistral-v7.
         if (template := self.metadata.text(_TEMPLATE, "")) and "{" not in template:

@@ -106,7 +106,7 @@ class CpuBackend:
         self._taps = plan.taps
         nodes = dict.fromkeys(each.node for each in self._placements(schedule))
         mapped = plan.sparse_matrices if offload_folder else []
-        self._matrices = pack_matrices(mapped, threads, folder=offload_folder) if mapped else {}
+        self._matrices = pack_matrices(mapped, threads, folder=offload_folder)
         resident = [each for each in plan.matrices if each not in self._matrices]
         self._matrices |= pack_matrices(resident, threads, list(nodes))
         owners = plan.buffer_owners

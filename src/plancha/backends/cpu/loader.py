@@ -10,7 +10,14 @@ from plancha.backends.cpu.packing import packed_bytes
 from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
-from plancha.backends.sizing import Needs, Room, context_of, log_memory, size_pool
+from plancha.backends.sizing import (
+    IMAGE_CACHE_BYTES,
+    Needs,
+    Room,
+    context_of,
+    log_memory,
+    size_pool,
+)
 from plancha.capabilities import Feature, FromBackend
 from plancha.errors import ModelError, brief
 from plancha.files import user_path
@@ -88,7 +95,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
 
 def plan_for(model: LoadedModel, workload: Workload) -> tuple[list[CpuPlan], Needs]:
     """The network's plan comes first, and then those of its towers."""
-    plan, folder = CpuPlan(record(model.network), workload.layout), workload.device.offload_dir
+    plan, folder = CpuPlan(model.graph_with_images(), workload.layout), workload.device.offload_dir
     sparse = sum(map(packed_bytes, plan.sparse_matrices))
     mapped = sparse if folder else 0
     if folder and not mapped:
@@ -99,7 +106,8 @@ def plan_for(model: LoadedModel, workload: Workload) -> tuple[list[CpuPlan], Nee
         sum(each.weight_bytes for each in plans) - mapped,
         plan.page_bytes,
         plan.kv.slow_page_bytes,
-        sum(each.activation_bytes(rows) for each, rows in plans.items()),
+        sum(each.activation_bytes(rows) for each, rows in plans.items())
+        + IMAGE_CACHE_BYTES * bool(model.vision),
         plan.state.pages,
         sparse - mapped,
         -(-plan.graph.memory_tokens // PAGE_TOKENS),

@@ -40,6 +40,8 @@ def pack_matrices(
 
     `nodes` are the NUMA nodes of the threads that will read them. With a folder, they go in a file.
     """
+    if not tensors:
+        return {}
     if any(tensor.format in GRIDS.values() for tensor in tensors):
         _load_grids()
     size = sum(map(packed_bytes, tensors))

@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import * as history from "./history.js";
 import { element, markdown } from "./markdown.js";
+import * as pictures from "./pictures.js";
 import { watch } from "./plots.js";
 
 const POLL_MS = 2000, DRAW_MS = 50, SAVE_MS = 1000, NEAR_END_PX = 40;
@@ -13,6 +14,7 @@ const log = $("#log");
 let state = history.load();
 let answering = null;  // what stops the answer that is coming
 let follows = true;  // whether the conversation keeps its end in view
+let attached = [];  // the images for the next message
 let trouble = "", isUnsaved = false;
 
 function save() {
@@ -38,6 +40,7 @@ function follow() {
 
 function viewOf(turn) {
   const view = element("div", { className: `turn ${turn.isForgotten ? "forgotten" : ""}` }, [
+    element("div", { className: "pictures" }, (turn.images ?? []).map(pictures.thumbnail)),
     element("div", { className: "user" }, [turn.question]),
     element("details", {}, [element("summary", {}, ["Reasoning"]), element("div", { className: "reasoning" })]),
     element("div", { className: "assistant" }),
@@ -83,16 +86,36 @@ function forgetOldest() {
 }
 
 function takeBack() {
-  $("#message").value = [state.turns.pop().question, $("#message").value].filter(Boolean).join("\n");
+  const { question, images = [] } = state.turns.pop();
+  $("#message").value = [question, $("#message").value].filter(Boolean).join("\n");
+  setAttached([...images, ...attached]);
   save();
   show();
   $("#message").focus();
 }
 
+function setAttached(images) {
+  attached = images;
+  $("#attached").replaceChildren(...images.map((url, at) => element(
+    "button", { title: "Remove", onclick: () => setAttached(attached.toSpliced(at, 1)) }, [pictures.thumbnail(url)],
+  )));
+}
+
+async function attach(files) {
+  for (const file of files) {
+    try {
+      const url = await pictures.read(file);
+      setAttached([...attached, url]);
+    } catch {
+      $("#attached").append(element("p", { className: "note" }, [`${file.name} is not an image that this browser can read.`]));
+    }
+  }
+}
+
 function request() {
   const messages = state.system.trim() ? [{ role: "system", content: state.system }] : [];
-  for (const { question, answer } of remembered()) {
-    messages.push({ role: "user", content: question });
+  for (const { question, images, answer } of remembered()) {
+    messages.push({ role: "user", content: pictures.content(question, images) });
     if (answer) messages.push({ role: "assistant", content: answer });
   }
   const temperature = state.temperature === "" ? undefined : +state.temperature;
@@ -111,9 +134,9 @@ const isTooLong = (error) => error.message.includes("maximum context length");
 
 async function answerLast() {
   if (answering) return;
-  const { signal } = (answering = new AbortController()), { question } = state.turns.pop();
+  const { signal } = (answering = new AbortController()), { question, images } = state.turns.pop();
   // If the page closes now, this is how the turn is found.
-  const turn = { question, answer: "", reasoning: "", error: "The answer was interrupted." };
+  const turn = { question, images, answer: "", reasoning: "", error: "The answer was interrupted." };
   state.turns.push(turn);
   save();
   follows = true;
@@ -184,9 +207,13 @@ $("#composer").onsubmit = (event) => {
   const question = $("#message").value.trim();
   if (answering || !question) return;
   $("#message").value = "";
-  state.turns.push({ question });
+  state.turns.push({ question, images: attached.length ? attached : undefined });
+  setAttached([]);
   answerLast();
 };
+$("#attach").onclick = () => $("#files").click();
+$("#files").onchange = ({ target }) => attach([...target.files]).then(() => (target.value = ""));
+$("#message").onpaste = ({ clipboardData }) => attach([...clipboardData.files]);
 $("#message").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();

@@ -1,7 +1,7 @@
 // The conversation and its settings, kept in the browser.
 //
 // Version 1 is {version, model, system, temperature, turns}. A turn has a question, an answer and
-// reasoning, and perhaps `note`, `error`, `isTooLong` and `isForgotten`.
+// reasoning, and perhaps `images` (data: URLs), `note`, `error`, `isTooLong` and `isForgotten`.
 
 const NAME = "plancha.chat", VERSION = 1;
 

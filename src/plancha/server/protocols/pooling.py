@@ -16,6 +16,7 @@ from plancha.server.protocols.schemas import Conversation, PromptBody, Prompts
 from plancha.server.protocols.truncation import TokenCount, prompt_room
 from plancha.server.request_record import current
 from plancha.server.service import Service
+from plancha.text.images import count_images
 from plancha.text.pooling import Input, PoolingJob, Task
 from plancha.text.truncation import Truncation
 
@@ -69,6 +70,8 @@ class InputBody(PoolingBody):
         if not (conversations := self._conversations()):
             return list_prompts(self.input, "input", most=MAX_INPUTS)
         self.add_special_tokens &= "add_special_tokens" in self.model_fields_set
+        if any(count_images(message) for each in conversations for message in each.messages):
+            raise RequestError("only text content is supported in what is pooled", "messages")
         return [render(service, each)[1] for each in conversations]
 
     def _conversations(self) -> list[Conversation]:

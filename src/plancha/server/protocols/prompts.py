@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, tee
-from typing import Any
+from typing import Any, cast
 
 from plancha.address import Address
 from plancha.engine.inputs import RequestSpec
@@ -14,6 +14,7 @@ from plancha.server.request_record import current
 from plancha.server.service import Service
 from plancha.text.beams import CANDIDATES_PER_BEAM
 from plancha.text.choice import Choice
+from plancha.text.images import illustrated
 from plancha.text.template import ChatTemplate
 from plancha.text.tools import Function, ReplyForm, read_functions
 from plancha.text.truncation import Prompt
@@ -105,17 +106,25 @@ def render(service: Service, body: Conversation) -> tuple[ChatTemplate, str]:
         template.check_uses("documents")
         variables["documents"] = body.documents
     read_functions(body.tools or ())
-    return template, template.render(
+    mark_images(service, body)
+    text = template.render(
         body.messages,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
         tools=body.tools,
         chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
     )
+    return template, illustrated(text, body.pictures)
+
+
+def mark_images(service: Service, body: Conversation) -> None:
+    body.messages = cast(list[Any], service.generator.mark_images(body.messages, body.pictures))
 
 
 def chat_prompt(service: Service, body: ChatBody) -> tuple[ChatTemplate, str]:
     template, text = render(service, body)
+    if body.pictures:  # a proxy's tokens would have only the images' places
+        body.kv_transfer_params.prompt_token_ids = None
     if tokens := body.kv_transfer_params.prompt_token_ids:
         engine = service.generator.engine
         fitting = engine.inputs.checked_ids(tokens[-engine.max_model_len :], "kv_transfer_params")

@@ -4,7 +4,15 @@ import json
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    StrictInt,
+    WithJsonSchema,
+    model_validator,
+)
 
 from plancha.engine.params import SamplingParams, StructuredOutputsParams
 from plancha.errors import RequestError, brief
@@ -197,6 +205,12 @@ class Conversation(Body):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    _pictures: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def pictures(self) -> dict[str, Any]:
+        """Those that its messages have marks for. Its copies share them, so each is read once."""
+        return self._pictures
 
 
 class ChatBody(GenerationBody, Conversation):

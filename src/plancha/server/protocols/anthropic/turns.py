@@ -36,7 +36,10 @@ def read_turns(turns: list[Turn], box: Toolbox) -> list[Json]:
         if turn.role != "system":
             messages += _messages(turn, box)
         elif turn.clear_at != "next_user_message" or at > last_user:
-            texts = (_BILLING_HEADER.sub("", text) for text in _texts(turn.content, box))
+            texts = (
+                _BILLING_HEADER.sub("", x) if isinstance(x, str) else x
+                for x in _texts(turn.content, box)
+            )
             if content := list(filter(None, texts)):
                 messages.append({"role": "system", "content": content})
     return messages
@@ -44,7 +47,7 @@ def read_turns(turns: list[Turn], box: Toolbox) -> list[Json]:
 
 def _messages(turn: Turn, box: Toolbox) -> Iterator[Json]:
     """One turn's messages. Each tool result, hosted or not, gets one of its own."""
-    texts: list[str] = []
+    texts: list[str | Json] = []
     thoughts: list[str] = []
     calls: list[Json] = []
     has_results = False
@@ -81,10 +84,15 @@ def _messages(turn: Turn, box: Toolbox) -> Iterator[Json]:
         yield message()
 
 
-def _texts(content: object, box: Toolbox) -> Iterator[str]:
+def _texts(content: object, box: Toolbox) -> Iterator[str | Json]:
+    """And a chat's part for each image."""
     match content:
         case str(text) | {"type": "text", "text": str(text)}:
             yield text
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            yield {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            yield {"type": "image_url", "image_url": url}
         case [*blocks]:
             for block in blocks:
                 yield from _texts(block, box)
@@ -119,10 +127,12 @@ def _texts(content: object, box: Toolbox) -> Iterator[str]:
                 "messages",
             )
         case _:
-            raise RequestError(f"only text content is supported, not {brief(content)}", "messages")
+            raise RequestError(
+                f"only text and images are supported, not {brief(content)}", "messages"
+            )
 
 
-def _hosted_texts(content: object, box: Toolbox) -> Iterator[str]:
+def _hosted_texts(content: object, box: Toolbox) -> Iterator[str | Json]:
     """What Anthropic's own tools returned, less what only Anthropic can read."""
     for result in content if isinstance(content, list) else [content]:
         match result:

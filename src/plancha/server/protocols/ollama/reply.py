@@ -129,7 +129,8 @@ class GenerateReply(_Generated):
     def __init__(self, service: Service, body: GenerateBody) -> None:
         body.check()
         generator = service.generator
-        self._is_raw = body.raw or not generator.template.source
+        self._is_raw = body.raw or not (generator.template.source or body.images)
+        self._has_context = not (self._is_raw or body.images)
         if self._is_raw:
             logprobs = body.top_logprobs if body.logprobs else None
             fields = body.usual_fields(service) | {"prompt": body.prompt, "logprobs": logprobs}
@@ -142,7 +143,8 @@ class GenerateReply(_Generated):
             super().__init__(service, completion, prepare(service, completion, body.prompt, params))
             return
         turns = [("system", body.system)] * bool(body.system) + [("user", body.prompt)]
-        messages = [{"role": role, "content": text} for role, text in turns]
+        messages: list[Json] = [{"role": role, "content": text} for role, text in turns]
+        messages[-1]["images"] = body.images
         chat = schemas.ChatBody.parse(body.chat_fields(service, messages))
         if body.context:
             earlier = generator.engine.inputs.checked_ids(body.context, "context")
@@ -158,7 +160,9 @@ class GenerateReply(_Generated):
 
     def _ending(self, last: Delta) -> Json:
         context = (
-            {} if self._is_raw else {"context": self.choices[0].prompt_token_ids + self._tokens}
+            {"context": self.choices[0].prompt_token_ids + self._tokens}
+            if self._has_context
+            else {}
         )
         return super()._ending(last) | context
 

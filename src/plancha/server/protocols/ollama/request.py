@@ -98,9 +98,13 @@ class GenerateBody(OllamaBody):
     images: list[Any] = Field(default_factory=list)
 
     def check(self) -> None:
-        for name in ("suffix", "template", "images"):
+        for name in ("suffix", "template"):
             if getattr(self, name):
                 raise RequestError(f"{name} is not supported", name)
+        if self.images and (self.raw or self.context):
+            raise RequestError(
+                "images cannot go with a raw prompt or a context; use /api/chat", "images"
+            )
         if self.raw and (self.system or self.context):
             raise RequestError("a raw prompt cannot have a system prompt or a context", "raw")
 
@@ -127,10 +131,14 @@ def _turns(messages: list[Json]) -> list[Json]:
     """Ollama's calls may have no ids, so a result is matched to its call by the tool's name."""
     turns, unanswered = [], dict[str, object]()
     for number, message in enumerate(messages):
-        if message.get("images"):
-            raise RequestError("images are not supported", "messages")
         turn: Json = {key: message.get(key) for key in ("role", "content", "tool_call_id")}
         turn |= {"reasoning": message.get("thinking"), "name": message.get("tool_name")}
+        if images := message.get("images"):
+            if not (isinstance(images, list) and all(isinstance(each, str) for each in images)):
+                raise RequestError("images must be a list of texts in base64", "messages")
+            urls = (x if x.startswith("data:") else f"data:;base64,{x}" for x in images)
+            parts = [{"type": "image_url", "image_url": url} for url in urls]
+            turn["content"] = [*parts, turn["content"] or ""]
         if calls := message.get("tool_calls"):
             if not (isinstance(calls, list) and all(isinstance(each, dict) for each in calls)):
                 raise RequestError("tool_calls must be a list of objects", "messages")

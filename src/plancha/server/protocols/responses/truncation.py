@@ -7,7 +7,7 @@ from functools import partial
 
 from plancha.server.errors import Json
 from plancha.server.protocols.block_request import measure_prompt
-from plancha.server.protocols.prompts import MAX_MESSAGES
+from plancha.server.protocols.prompts import MAX_MESSAGES, mark_images
 from plancha.server.protocols.schemas import ChatBody
 from plancha.server.service import Service
 from plancha.text.messages import normalise
@@ -19,6 +19,7 @@ _SIZE_RATIO = 1.03
 
 
 def truncate(service: Service, chat: ChatBody) -> ChatBody:
+    mark_images(service, chat)
     context = service.generator.engine.max_model_len
     asked = chat.max_tokens or min(_USUAL_ANSWER_TOKENS, context // 4)
     room = max(min(asked, context // 2), chat.min_tokens or 0)
@@ -36,6 +37,8 @@ def truncate(service: Service, chat: ChatBody) -> ChatBody:
         return _from(chat.messages, starts[count - 1]) if starts else chat.messages
 
     kept = _largest(newest, min(len(starts), limit), fits)
+    if kept is None and chat.pictures:  # cutting their text would cut through the images' marks
+        kept = newest(1)
     if kept is None:
         last = list(map(normalise, newest(1)))
         longest = max(len(message["content"]) for message in last)
