@@ -101,7 +101,8 @@ def main(peers: Path, kinds: list[str], rounds: int) -> None:
             )
             note = "" if name == "Plancha" else f"; Plancha's first is {ratio:.2f}x"
             click.echo(
-                f"{kind:5} {name:13} {own[0][0][1]} tokens, first {first:.2f} s, second {second:.3f} s{note}"
+                f"{kind:5} {name:13} {own[0][0][1]} tokens, "
+                f"first {first:.2f} s, second {second:.3f} s{note}"
             )
 
 

@@ -47,7 +47,7 @@ def record(folder: Path) -> dict[str, list[Path]]:
     if (folder / "long.txt").exists():
         return workloads
     licence = (Path(__file__).parents[1] / "LICENSE").read_text()
-    # The numbers of its clauses have no one right spelling, and the scoring drops what is bracketed.
+    # Its clauses' numbers have no one right spelling, and the scoring drops what is bracketed.
     text = " ".join(re.sub(r"\(\w{1,3}\)|\b\d\. |\(50%\)|[()\[\]/]", " ", licence).split())
     voices = [Voice(*voice_files(name, None, None), topology.default_threads()) for name in VOICES]
     said, seconds = [], 0.0

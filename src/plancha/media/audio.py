@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from typing import IO, NoReturn, cast
+from typing import IO, NoReturn
 
 import av
 import numpy as np
@@ -68,7 +68,7 @@ class Recording:
         broken = 0
         for packet in self._container.demux(audio=0):
             try:
-                yield from cast(list[av.AudioFrame], packet.decode())
+                yield from packet.decode()
             except av.InvalidDataError:
                 if (broken := broken + 1) > _MAX_BROKEN_PACKETS:
                     raise
