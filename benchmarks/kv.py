@@ -5,7 +5,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from itertools import pairwise
 
 import click
@@ -14,11 +13,6 @@ from compare import server
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.params import SamplingParams
-from plancha.engine.scheduler import Scheduler
-from plancha.kv.eviction import Eviction
-from plancha.kv.manager import KvCacheManager
-from plancha.kv.pool import PagePool
-from plancha.kv.sequence import Sequence
 from plancha.runtime import Runtime
 from plancha.tuning.kv_trials import replay
 
@@ -103,43 +97,6 @@ def restart(model: str) -> None:
                 time.sleep(1)  # pages are written in the background
     cold, warm = (4096 / rate for rate in rates)
     click.echo(f"cold {cold:.2f} s, after a restart {warm:.3f} s: {cold / warm:.0f}x")
-
-
-def prompts(hot_share: float, seed: int) -> Iterator[list[int]]:
-    """Questions on 40 documents of falling popularity, among one-off prompts."""
-    rng, lengths = random.Random(seed), (256, 1024, 4096, 8192)
-    documents = [noise(rng.choice(lengths), (seed, at)) for at in range(40)]
-    for at in range(800):
-        if rng.random() < hot_share:
-            [document] = rng.choices(documents, [1 / rank for rank in range(1, 41)])
-            yield document + noise(32, (seed, at, "question"))
-        else:
-            yield noise(rng.choice(lengths), (seed, at, "scan"))
-
-
-@main.command()
-def eviction() -> None:
-    """Hit rates in a pool of 65,536 tokens. No model runs."""
-    rules = {"LRU": (False, False), "ARC": (True, False), "ARC and cost": (True, True)}
-    for hot_share in (0.3, 0.6, 1.0):
-        for name, (resists_scans, weighs_cost) in rules.items():
-            hits = tokens = spared = work = 0.0
-            for seed in range(3):
-                pool = PagePool(2048, _PAGE_TOKENS)
-                pool.eviction = Eviction(2048, resists_scans=resists_scans, weighs_cost=weighs_cost)
-                scheduler: Scheduler[Sequence] = Scheduler(KvCacheManager(pool), 1)
-                for prompt in prompts(hot_share, seed):
-                    scheduler.add(sequence := Sequence(prompt))
-                    scheduler.commit(scheduler.schedule(len(prompt)))
-                    scheduler.remove(sequence)
-                    hits, tokens = hits + sequence.cached, tokens + len(prompt)
-                    # Attention's share grows with length, to a half at about 4,096 tokens.
-                    spared += sequence.cached * (1 + sequence.cached / 4096)
-                    work += len(prompt) * (1 + len(prompt) / 4096)
-            click.echo(
-                f"{hot_share:.0%} hot, {name:12}: {hits / tokens:.1%} of tokens hit, "
-                f"{spared / work:.1%} of the work spared"
-            )
 
 
 @main.command()

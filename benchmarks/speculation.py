@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from plancha.config import Config
-from plancha.engine.params import SamplingParams
+from plancha.engine.params import SamplingParams, StructuredOutputsParams
 from plancha.flags import json_object
 from plancha.runtime import Runtime
 from plancha.text.generator import Generator
@@ -27,17 +27,37 @@ TASKS = {
     ],
     "chat": [[prompt] for prompt in _CHATS[:3]],
     "chat16": [_CHATS],
+    "json": [[f"Describe {city} in JSON."] for city in ("Lisbon", "Osaka", "Nairobi")],
+}
+# The keys are not in the prompt, so only the grammar can tell them.
+_PROPERTIES = {
+    "official_name_of_the_city": {"type": "string", "maxLength": 30},
+    "country_in_which_it_is_located": {"type": "string", "maxLength": 30},
+    "is_the_capital_of_its_country": {"type": "boolean"},
+    "most_widely_spoken_language": {"type": "string", "maxLength": 30},
+    "has_a_harbour_on_the_open_sea": {"type": "boolean"},
+    "best_known_building_or_landmark": {"type": "string", "maxLength": 40},
+}
+_SCHEMA = {"properties": _PROPERTIES, "required": [*_PROPERTIES], "type": "object"} | {
+    "additionalProperties": False
 }
 # How a reply starts. Left to itself, a small model describes the code and edits nothing.
 _OPENINGS = {"edit": "```python\n"}
 
 
 def decode(
-    generator: Generator, prompts: list[str], opening: str, temperature: float
+    generator: Generator, prompts: list[str], task: str, temperature: float
 ) -> tuple[float, list[list[int]]]:
     """The seconds from when every prompt has been read, and the tokens."""
-    params = SamplingParams(temperature=temperature, seed=1, max_tokens=160)
-    texts = (generator.template.render([{"role": "user", "content": each}]) for each in prompts)
+    form = StructuredOutputsParams(json=_SCHEMA) if task == "json" else None
+    params = SamplingParams(
+        temperature=temperature, seed=1, max_tokens=160, structured_outputs=form
+    )
+    opening, plainly = _OPENINGS.get(task, ""), {"enable_thinking": False}
+    texts = (
+        generator.template.render([{"role": "user", "content": each}], chat_template_kwargs=plainly)
+        for each in prompts
+    )
     choices = [
         generator.prepare(generator.encode(text + opening, add_special_tokens=False), params)[0]
         for text in texts
@@ -56,16 +76,23 @@ def decode(
 @click.argument("config", type=json_object, default='{"method": "ngram"}')
 @click.option("--task", "names", multiple=True, default=list(TASKS), type=click.Choice(list(TASKS)))
 @click.option("--temperature", default=0.0)
+@click.option("--quantization", "-q")
 @click.option("--rounds", default=3, type=click.IntRange(1))
 def main(
-    model: str, config: dict[str, object], names: list[str], temperature: float, rounds: int
+    model: str,
+    config: dict[str, object],
+    names: list[str],
+    temperature: float,
+    quantization: str | None,
+    rounds: int,
 ) -> None:
     # Else the suffix method would only repeat its own answer from the round before.
     forgetful = (
         {"suffix_decoding_max_cached_requests": 0} if config.get("method") == "suffix" else {}
     )
     generator = Runtime().load(
-        model, Config.of(backend="cpu", speculative_config=config | forgetful)
+        model,
+        Config.of(backend="cpu", quantization=quantization, speculative_config=config | forgetful),
     )
     engine, speculator = generator.engine, generator.engine.speculator
     for name in names:
@@ -76,7 +103,7 @@ def main(
             for prompts in TASKS[name]:
                 answers = []
                 for engine.speculator in list(seconds)[:: 1 if turn % 2 else -1]:
-                    spent, tokens = decode(generator, prompts, _OPENINGS.get(name, ""), temperature)
+                    spent, tokens = decode(generator, prompts, name, temperature)
                     seconds[engine.speculator] += spent
                     answers.append(tokens)
                 if answers[0] != answers[1]:

@@ -25,6 +25,7 @@ add_library(plancha_core STATIC
   runtime/matmul.cpp
   runtime/program.cpp
   runtime/program_attention.cpp
+  runtime/program_drafts.cpp
   runtime/program_embeddings.cpp
   runtime/program_media.cpp
   runtime/program_recurrent.cpp

@@ -35,8 +35,8 @@ using ProjectionArguments =
 // the centroids.
 using CacheArguments = std::tuple<std::string_view, int, int, uint32_t, Floats, Floats>;
 // Queries, keys and values; their cache; and the fields of an AttentionRule.
-using CallArguments =
-    std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int, std::optional<Floats>, bool>;
+using CallArguments = std::tuple<Buffer, Buffer, Buffer, CacheArguments, float, int,
+                                 std::optional<Floats>, bool, bool>;
 // The fields of a Routing.
 using RoutingArguments =
     std::tuple<int, bool, bool, float, int, int, std::optional<Floats>, std::optional<Floats>>;
@@ -154,10 +154,12 @@ class BoundProgram : public Program {
   }
 
   AttentionCall attention(const CallArguments& arguments, const Buffer& out) {
-    const auto& [queries, keys, values, where, scale, window, sinks, sees_spans] = arguments;
+    const auto& [queries, keys, values, where, scale, window, sinks, sees_spans, skips_first] =
+        arguments;
     const CacheSpec found = cache_spec(where);
     const AttentionRule rule{scale, window,
-                             optional_floats(sinks, queries.shape(1) / found.head_dim), sees_spans};
+                             optional_floats(sinks, queries.shape(1) / found.head_dim), sees_spans,
+                             skips_first};
     return {rows(queries), rows(keys), rows(values), found, rule, rows(out)};
   }
 
@@ -258,6 +260,8 @@ NB_MODULE(_native, module) {
     require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 576 dimensions");
     return find_kv_format(find_kernels("portable"), format).token_bytes(head_dim) * kPageTokens;
   });
+  module.def("kept_rows_bytes",
+             [](int width) { return kept_row_bytes(positive(width)) * kPageTokens; });
   module.def("instruction_sets", [] {
     std::vector<std::string_view> names;
     for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
@@ -321,6 +325,21 @@ NB_MODULE(_native, module) {
               Buffer out) {
              self.attend_memory(self.rows(queries), self.cache_spec(cache), kv_heads, scale,
                                 self.rows(out));
+           })
+      .def("store_only",
+           [](Self self, Buffer keys, Buffer values, CacheArguments cache) {
+             self.store_only(self.rows(keys), self.rows(values), self.cache_spec(cache));
+           })
+      .def("keep_row", [](Self self, Buffer x, int layer_group,
+                          uint32_t offset) { self.keep_row(self.rows(x), {layer_group, offset}); })
+      .def("previous_row",
+           [](Self self, int layer_group, uint32_t offset, Buffer out) {
+             self.previous_row({layer_group, offset}, self.rows(out));
+           })
+      .def("convolve_chunk",
+           [](Self self, Buffer x, Buffer changes, Floats weights, Buffer out) {
+             self.convolve_chunk(self.rows(x), self.rows(changes), self.span(weights),
+                                 self.rows(out));
            })
       .def("token_numbers", [](Self self, Buffer out) { self.token_numbers(self.rows(out)); })
       .def("embed_ngrams",

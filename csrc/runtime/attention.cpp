@@ -93,7 +93,8 @@ Query Attention::sight(const AttentionLayer& layer, int index, int segment) cons
   const Token& token = member(index);
   const int window = layer.rule.window;
   const int first = segment * kSegmentTokens, end = token.position + 1 - first;
-  const Range keys = {end > window ? end - window : 0,
+  const int skipped = layer.rule.skips_first && segment == 0 && end > 1;
+  const Range keys = {end > window ? end - window : skipped,
                       std::min(end + token.ahead * layer.rule.sees_spans, kSegmentTokens)};
   if (layer.unchosen && end > 0) {
     const uint32_t* words = (*layer.unchosen)[order_[index]].data() + segment * kSegmentPages;

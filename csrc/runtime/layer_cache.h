@@ -36,9 +36,10 @@ struct LayerCache {
 
 struct AttentionRule {
   float scale;
-  int window;               // how many keys a token sees, its own included
-  const float* sinks;       // if not null, each query head's score for a key whose value is zero
-  bool sees_spans = false;  // whether a token sees the rest of its two-way span
+  int window;                // how many keys a token sees, its own included
+  const float* sinks;        // if not null, each query head's score for a key whose value is zero
+  bool sees_spans = false;   // whether a token sees the rest of its two-way span
+  bool skips_first = false;  // whether the first key is hidden from all but its own token
 };
 
 // For each row, a word for each page, with a bit for each key.

@@ -34,6 +34,14 @@ struct CacheSpec {
   int layer_group = 0;
 };
 
+// Where in a page each of its tokens keeps a row, as a scale and then int16s.
+struct RowPlace {
+  int layer_group;
+  size_t offset;
+};
+
+constexpr size_t kept_row_bytes(int width) { return 4 + 2 * size_t(padded(width)); }
+
 struct AttentionCall {
   Rows queries, keys, values;
   CacheSpec cache;
@@ -123,6 +131,11 @@ class Program {
   // The two halves of cross attention, which are usually in two programs that share a pool.
   void memorise(Rows keys, Rows values, const CacheSpec& cache);
   void attend_memory(Rows queries, const CacheSpec& cache, int kv_heads, float scale, Rows out);
+  // graph/nodes.py defines these four, which are for drafters.
+  void store_only(Rows keys, Rows values, const CacheSpec& cache);
+  void keep_row(Rows x, RowPlace place);
+  void previous_row(RowPlace place, Rows out);
+  void convolve_chunk(Rows x, Rows changes, std::span<const float> weights, Rows out);
   // The weights are as in Convolution.
   void convolve(Rows x, std::span<const float> weights, bool has_silu,
                 std::span<const TilePlace> tiles, Rows out);
@@ -151,6 +164,8 @@ class Program {
     std::vector<const Adapter*> adapters = {};  // each row's; empty if none has one
   };
   using RowTask = std::function<void(const Step&, int row)>;
+  // The kept row of the token that is so many places before a step's row, or null.
+  using RowFinder = std::function<float*(const Step&, int row, int back)>;
   struct Stage {
     std::string name;
     std::function<void(Step&)> run;
@@ -169,6 +184,7 @@ class Program {
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);
+  RowFinder admit(RowPlace place, int width);
   // Encodes a row's keys and values, and puts them in a token's place among these pages.
   void store(const LayerCache& cache, Rows keys, Rows values, int row, int position,
              const std::vector<int>& pages);

@@ -14,6 +14,7 @@ from plancha.errors import ModelError
 class FromBackend(Enum):
     ALL_HEADS = "all heads together"
     ATTENTION_SCORES = "kernels that choose tokens by their attention"
+    DRAFTERS = "the cpu back end, in one process, to share its pages"
     ENCODERS = "the cpu back end, in one process, for its attention"
     FITTED_CODING = "kernels for fitted centroids and bases"
     GPU = "the torch back end"

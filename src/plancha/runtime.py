@@ -23,16 +23,16 @@ from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.sizing import DRAFT_KV_SHARE
 from plancha.capabilities import Feature, FromBackend
 from plancha.config import Config
+from plancha.drafting import load_draft_model, open_speculator, with_drafter
 from plancha.engine.engine import Engine
 from plancha.engine.hearing import Hearing, WhisperTokens
 from plancha.engine.sight import Sight
-from plancha.engine.speculation.config import Drafting, SpeculationConfig
+from plancha.engine.speculation.config import SpeculationConfig
 from plancha.engine.speculation.draft_model import ModelDrafter
-from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
-from plancha.engine.speculation.speculator import Drafter, Speculator
 from plancha.errors import ModelError, first_line
 from plancha.files import user_path
-from plancha.graph.ops import Model
+from plancha.graph.ops import Model, record
+from plancha.graph.passes import double_cost_position
 from plancha.kv.config import CacheConfig
 from plancha.kv.disk import DiskStore, private_folder
 from plancha.kv.host import HostStore
@@ -119,10 +119,12 @@ class Runtime:
         model, vocabulary, pooler, config, images = read_parts(
             source, config, room_for_weights(loaders, config.device)
         )
-        cache, drafting = config.cache, config.speculation.drafting()
+        cache = config.cache
         if model.is_encoder or model.transcribes:
             nature = _ENCODER if model.is_encoder else _WHISPER
             loaders = usable_loaders(config.device, [*config.features(), nature])
+        elif model.drafter and config.speculation.drafting():  # its files may have set the method
+            loaders = usable_loaders(config.device, config.features())
         workload, events = workload_of(config, model), _open_events(cache)
         folder = user_path(cache.kv_disk_dir) if cache.kv_disk_dir else None
         if events:
@@ -133,7 +135,7 @@ class Runtime:
 
         checkpoint = model.checkpoint
         defaults = {} if model.only_pools else sampling_defaults(checkpoint.generation_config())
-        draft = _load_draft(drafting, vocabulary.tokenizer, config.model)
+        draft = load_draft_model(config, vocabulary.tokenizer)
 
         guest = draft.network if draft else None
         loaded = self._load_backend(loaders, model, workload, holding, draft=guest)
@@ -141,6 +143,7 @@ class Runtime:
         backend, hearing = loaded.backend, _open_hearing(model, loaded, config)
         pages = hearing.first_page if hearing else backend.pages
         pool = PagePool(pages, backend.page_tokens, prefix_caching=cache.shares_pages)
+        pool.eviction.double_cost = double_cost_position(record(model.network))
         tiers = None
         if not cache.has_slow_tier and (folder or cache.has_peers or cache.kv_host_bytes):
             tiers = holding.cleanup.enter_context(closing(Tiers(cast(LocalBackend, backend))))
@@ -163,19 +166,10 @@ class Runtime:
         engine.failure = loaded.failure
         if cache.enable_prefix_caching and not cache.shares_pages:
             logger.info("Prefix caching is off, as %s shares no pages", cache.kv_policy)
-        # On a GPU, steps with guesses need graphs of their own. Statistics would count wrong ones.
-        if not drafting and loaded.draft_backend == "cpu" and not cache.kv_statistics:
-            drafting = config.speculation.default_drafting(config.features())
-        if drafting:
-            drafter: Drafter
-            if draft:
-                drafter = self._model_drafter(draft, workload.device, loaded, engine, holding)
-            else:
-                kind = NgramDrafter if drafting.method == "ngram" else SuffixDrafter
-                drafter = kind(drafting.settings)
-            logger.info("Speculation: %s, up to %d tokens", drafting.method, drafting.tokens)
-            is_shared = drafting.method != "ngram"
-            engine.speculator = Speculator(drafter, drafting.tokens, shares_rates=is_shared)
+        small = None
+        if draft:
+            small = self._model_drafter(draft, workload.device, loaded, engine, holding)
+        engine.speculator = open_speculator(config, model, loaded, engine, small)
 
         if "max_tokens" in defaults:
             defaults["max_tokens"] = min(defaults["max_tokens"], loaded.context)
@@ -269,6 +263,8 @@ def read_parts(source: str, config: Config, memory: int | None) -> Parts:
         return Parts(
             model, vocabulary, refusal, _without_cache(whole, config.cache.kv_cache_memory_bytes)
         )
+    if not model.is_encoder:
+        model, config = with_drafter(model, config)
     images = (
         load_vision(checkpoint, model.network, config.model, vocabulary.tokenizer.token_id)
         if not model.only_pools
@@ -346,28 +342,6 @@ def workload_of(config: Config, model: LoadedModel | None = None) -> Workload:
         pages_needed=pages_needed,
         longest_span=model.vision.longest_span if model and model.vision else 0,
     )
-
-
-def _load_draft(
-    drafting: Drafting | None, tokenizer: Tokenizer, target: ModelConfig
-) -> LoadedModel | None:
-    if not (drafting and drafting.method == "draft_model"):
-        return None
-    settings = drafting.settings
-    config = ModelConfig(
-        revision=settings.text("revision", "") or None,
-        quantization=settings.text("quantization", "") or None,
-        download_dir=target.download_dir,
-        runner="generate",
-    )
-    draft = load_model(settings.text("model"), config)
-    own = read_vocabulary(draft.checkpoint).tokenizer
-    # Related models differ in a few special tokens, which only makes a guess wrong now and then.
-    shared = range(min(own.size, tokenizer.size))
-    alike = sum(own.token_bytes(token) == tokenizer.token_bytes(token) for token in shared)
-    if alike < 0.95 * tokenizer.size:
-        raise ModelError(f"the draft model {draft.source} has another vocabulary than the main one")
-    return draft
 
 
 def _open_events(cache: CacheConfig) -> "KvEvents | None":

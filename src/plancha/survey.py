@@ -69,11 +69,11 @@ def survey(source: str, config: Config, *, must_fit: bool = True) -> Survey:
     context = context_of(model.network.max_positions, workload)
 
     def kv_bytes(tokens: int) -> int:
-        pages = workload.sequence_pages(plans[0].kv.windows, tokens)
+        pages = workload.sequence_pages(plans.own.kv.windows, tokens)
         return (pages + needs.fixed_pages) * needs.page_bytes
 
     formats: Counter[str] = Counter()
-    for matrix in (each for plan in plans for each in plan.matrices):
+    for matrix in (each for plan in (plans.own, *plans.towers) for each in plan.matrices):
         formats[matrix.format.name] += matrix.rows * matrix.columns
     found = Survey(
         architecture=model.checkpoint.config.text("model_type"),

@@ -38,7 +38,7 @@ def open_graph(graph, kind, decoder=None):
         backend.memories = decoder.memories if decoder else {}
         return backend
     return CpuBackend(
-        CpuPlan(graph), pages=40, max_tokens=320, threads=2, instruction_set=kind, decoder=decoder
+        CpuPlan(graph), pages=40, max_tokens=320, threads=2, instruction_set=kind, host=decoder
     )
 
 

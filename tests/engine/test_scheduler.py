@@ -1,5 +1,6 @@
 """What each step computes, without a model."""
 
+import gc
 import sys
 
 import pytest
@@ -125,6 +126,7 @@ def test_a_step_s_work_does_not_grow_with_the_queue_or_the_context(policy, limit
             nonlocal count
             count += 1
 
+        gc.collect()  # or other tests' finalisers could be counted
         for is_counted in (False, True):
             for each in scheduler.running:
                 each.tokens.append(0)

@@ -308,7 +308,7 @@ def test_vllms_fields_reach_the_engine(model):
         ({"tools": [NOTE | {"name": f"n{n}"} for n in range(4097)]}, "more than 4096"),
         ({"tools": [TIDE, TIDE]}, "its own name"),
         ({"tools": [{"type": "fucntion", "name": "f"}]}, "fucntion"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, "compaction"),
         ({"input": []}, "input"),
         ({"context_management": [{"type": "compaction"}]}, "context_management"),

@@ -206,10 +206,11 @@ def test_a_whole_download_needs_no_hub(hub, tiny_model, keeps_listing):
     assert load("org/plain").embed("hi") == load(tiny_model).embed("hi")
 
 
-def test_a_tag_picks_a_gguf_and_all_its_parts(hub):
+def test_a_tag_picks_a_gguf_with_its_parts_and_its_tower(hub):
     load("org/m-GGUF:q4_0")
     assert sorted(name for _, name in hub.fetched) == [
-        f"Q4_0/m-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)
+        *(f"Q4_0/m-Q4_0-0000{part}-of-00002.gguf" for part in (1, 2)),
+        "mmproj-Q4_0.gguf",
     ]
 
 

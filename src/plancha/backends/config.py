@@ -9,6 +9,7 @@ from plancha.flags import PartConfig, flag, whole
 
 STEP_TOKENS = 256  # unless the device or the user says otherwise
 ENCODER_STEP_TOKENS = 512
+DRAFT_ROWS = 128  # in one step of a drafter. Drafts do not pay in larger batches.
 
 _GPU_PAGE = "gpu.md"
 _SPLIT_PAGE = "fleets.md#one-model-over-several-machines"

@@ -53,7 +53,8 @@ class KvLayout:
             raise ModelError(
                 f"kv_policy {self.policy} cannot be used with layers that share a cache"
             )
-        if self.is_tapped and len({(each.kv_heads, each.head_dim) for each in graph.states}) != 1:
+        own = graph.own_states
+        if self.is_tapped and len({(each.kv_heads, each.head_dim) for each in own}) != 1:
             raise ModelError("kv_statistics needs attention layers whose heads are all alike")
         if self.calibration:
-            self.calibration.check_layer_count(len(graph.states))
+            self.calibration.check_layer_count(len(own))

@@ -66,6 +66,7 @@ class LoadedBackend(NamedTuple):
     failure: Callable[[], str | None] = lambda: None  # what has gone wrong between steps
     close: Callable[[], None] = lambda: None  # gives back what dropping it would not
     towers: Sequence[Backend] = ()  # for those of the model
+    drafter: Backend | None = None  # for the model's own, which works in the same pages
 
 
 class Loader(Protocol):

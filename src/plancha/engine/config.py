@@ -22,8 +22,8 @@ class SchedulerConfig(PartConfig):
     )
     scheduling_policy: str = flag(
         "fcfs",
-        "By arrival, by each request's priority, or by lag behind the two targets.",
-        choices=("fcfs", "priority", "slo"),
+        "By arrival, longest cached prefix, each request's priority, or lag behind the targets.",
+        choices=("fcfs", "lpm", "priority", "slo"),
         page="kv-cache.md",
     )
     ttft_target: float = flag(5.0, "Seconds to a first token.", rule=SECONDS)

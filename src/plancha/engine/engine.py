@@ -25,7 +25,7 @@ from plancha.engine.images import ImageRequest
 from plancha.engine.inputs import InputProcessor, RequestSpec
 from plancha.engine.pacer import Pacer
 from plancha.engine.params import SamplingParams
-from plancha.engine.policies import ByLag, ByPriority
+from plancha.engine.policies import ByLag, ByPrefix, ByPriority
 from plancha.engine.request import Output, Request
 from plancha.engine.scheduler import Plan, Scheduler
 from plancha.engine.sight import Sight
@@ -83,6 +83,8 @@ class Engine:
         )
         # Under fcfs, no request may ask for a priority, but background work has one.
         self._policy: ByPriority | ByLag = ByPriority()
+        if config.scheduling_policy == "lpm":
+            self._policy = ByPrefix()
         if config.scheduling_policy == "slo":
             self._policy = ByLag(config.ttft_target, config.tbt_target)
         self.scheduler: Scheduler[Request] = (EncoderScheduler if is_encoder else FairScheduler)(
@@ -178,7 +180,9 @@ class Engine:
 
     def _launch(self, plan: Plan[Request]) -> _Launch:
         # Beside a prompt, a step is bound by arithmetic, and a draft costs as much as a token.
-        may_draft = bool(self.speculator) and all(each.is_decoding for each in plan.ends)
+        # A drafter may work in the pages, so none of those may be waiting for a copy.
+        is_steady = not plan.page_copies and all(each.is_decoding for each in plan.ends)
+        may_draft = bool(self.speculator) and is_steady
         proposals = {}
         if self.speculator and may_draft:
             self.speculator.costs.token_seconds = self._pacer.token_seconds
@@ -213,7 +217,7 @@ class Engine:
             adapter = request.adapter and request.adapter.prepared
             tables = [table.pages for table in request.tables]
             state = plan_state(self.cache, request, end, len(drafts))
-            media = request.media(end + len(drafts))
+            media = request.media(request.computed, end + len(drafts))
             rest = adapter, request.retention, state, request.second_text, media
             chunks.append(Chunk(tokens, request.computed, tables, *rest))
             launch.scheduled.append(_Scheduled(request, end, len(own), drafts, request.preemptions))

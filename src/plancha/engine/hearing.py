@@ -137,7 +137,7 @@ class WindowRequest(Request):
         """Whether there is speech is read off the start token."""
         return len(self.tokens) - 1 if self.generated else self.tokens.index(self.special.start)
 
-    def media(self, end: int) -> Media:
+    def media(self, start: int, end: int) -> Media:
         return Media(memory=self.memory)
 
     def logits_requests(self, end: int, first_row: int) -> list[LogitsRequest]:

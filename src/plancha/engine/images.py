@@ -68,22 +68,22 @@ class ImageRequest(Request):
     def chunk_tokens(self, end: int) -> list[int]:
         tokens = super().chunk_tokens(end)
         if (stand_in := self.prompt.vision.stand_in) is not None:
-            for first, rows, _ in self._spans(end):
+            for first, rows, _ in self._spans(self.computed, end):
                 tokens[first : first + len(rows)] = [stand_in] * len(rows)
         return tokens
 
-    def media(self, end: int) -> Media:
+    def media(self, start: int, end: int) -> Media:
         if self.shifts is None:
-            return Media(self._spans(end))
-        return Media(self._spans(end), self.shifts.take(range(self.computed, end), 0, mode="clip"))
+            return Media(self._spans(start, end))
+        return Media(self._spans(start, end), self.shifts.take(range(start, end), 0, mode="clip"))
 
     def accept(self, position: int, sample: Sample) -> Output | None:
         if self.rows and position == len(self.tokens):
             self.rows, self.ready_from = {}, self.prompt.images[-1].spans[-1].stop
         return super().accept(position, sample)
 
-    def _spans(self, end: int) -> list[Span]:
-        start, is_two_way = self.computed, bool(self.two_way_spans)
+    def _spans(self, start: int, end: int) -> list[Span]:
+        is_two_way = bool(self.two_way_spans)
         return [
             Span(
                 max(0, span.start - start),

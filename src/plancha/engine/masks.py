@@ -17,6 +17,10 @@ class Constraint(Protocol):
     @property
     def failure(self) -> str | None: ...
 
+    @property
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next, as of the last call of `allowed`."""
+
     def copy(self) -> "Constraint": ...
 
     def allowed(self) -> bytes: ...
@@ -34,6 +38,7 @@ class Masks:
         self, start: Constraint, first: Future[bytes], thread: ThreadPoolExecutor, vocab_size: int
     ) -> None:
         self.failure: str | None = None
+        self.forced: Sequence[int] = ()  # known once the next mask is
         self._constraint = start.copy()
         self._thread = thread
         self._nothing_bytes = -(-vocab_size // 8)
@@ -48,7 +53,7 @@ class Masks:
 
     def accept(self, token: int) -> None:
         self._unread.append(token)
-        self._next = None
+        self._next, self.forced = None, ()
 
     def prefetch(self) -> Future[bytes]:
         if self._next is None:
@@ -90,7 +95,7 @@ class Masks:
             for token in tokens:
                 self._constraint.accept(token)
             mask = self._constraint.allowed()
-            self.failure = self._constraint.failure
+            self.failure, self.forced = self._constraint.failure, self._constraint.forced
         except Exception as error:
             logger.exception("A request's constraint failed")
             self.failure = first_line(error)

@@ -14,6 +14,7 @@ _PAUSE_WEIGHT = 3
 _GRACE = 0.5
 # Within each of these kinds of sequence, the order by lag does not change as time passes.
 _RUNNING, _CHOSEN, _PAUSED, _NEW = range(4)
+_COHORT = 64
 
 
 class ByPriority:
@@ -33,6 +34,32 @@ class ByPriority:
                 and (each.client == first.client or each.priority == BACKGROUND)
             ]
             scheduler.make_room(first, lesser)
+
+
+class ByPrefix(ByPriority):
+    """SGLang's longest prefix first, so that what is cached is used before it is evicted.
+
+    It orders only those that arrived in one cohort, so none is overtaken by more than that many.
+    """
+
+    def __init__(self) -> None:
+        self._cached: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._seen = 0, 0, 0, 0
+
+    def rank(self, sequence: Sequence) -> Key:
+        return sequence.priority, sequence.order // _COHORT, -self._cached.get(sequence, 0)
+
+    def arrange(self, scheduler: Scheduler[Any], now: float) -> None:
+        # Matches change mostly as prompts are read, and as sequences come and go.
+        reading = sum(each.remaining > 1 for each in scheduler.running)
+        seen = self._seen
+        self._seen = scheduler.arrivals, scheduler.count, len(scheduler.running), reading
+        if seen != self._seen and len(scheduler.running) < scheduler.max_sequences:
+            lanes = scheduler.waiting.lanes.values()
+            for sequence in [each for lane in lanes for _, each in lane.by_rank[:_COHORT]]:
+                self._cached[sequence] = scheduler.cached(sequence)
+                scheduler.rerank(sequence)
+        super().arrange(scheduler, now)
 
 
 @dataclass

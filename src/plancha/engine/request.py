@@ -1,7 +1,7 @@
 """One choice of one prompt: what to ask of its logits, and when it is done."""
 
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat, takewhile
 from typing import Literal, NamedTuple
 
@@ -57,8 +57,8 @@ class Request(Sequence):
     def chunk_tokens(self, end: int) -> list[int]:
         return self.tokens[self.computed : end]
 
-    def media(self, end: int) -> Media | None:
-        """For a chunk that runs up to `end`."""
+    def media(self, start: int, end: int) -> Media | None:
+        """For the chunk of these positions."""
         return None
 
     def logits_requests(self, end: int, first_row: int) -> list[LogitsRequest]:
@@ -88,6 +88,11 @@ class Request(Sequence):
             wanted.append(self._next_token(row + at, mask, drafts[:at]))
         del self.tokens[length:]
         return wanted
+
+    def guess_request(self, row: int, drafts: abc.Sequence[int]) -> LogitsRequest:
+        """For a drafter's logits after some drafts. The same rules and seed make it agree most."""
+        mask = self.constraint.allowed() if self.constraint and not drafts else b""
+        return replace(self._next_token(row, mask, drafts), logprobs=0, named=())
 
     def accept(self, position: int, sample: Sample) -> "Output | None":
         """Take the sample that decides a position, and return what the caller should hear of it."""

@@ -53,7 +53,7 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self.token_seconds = 0.01  # what computing a token costs, which a peer has to beat
         self._rank = rank
-        self._arrivals = 0
+        self.arrivals = 0
         # The last that did not fit, and the pages that it needs. It spares a lookup in every step.
         self._blocked: tuple[S | None, int] = None, 0
 
@@ -64,8 +64,12 @@ class Scheduler(Generic[S]):
     def key(self, sequence: S) -> Key:
         return *self._rank(sequence), sequence.order
 
+    def cached(self, sequence: S) -> int:
+        """How many of a waiting sequence's tokens the cache has."""
+        return self.cache.lookup(sequence).cached(self.cache.pool.page_tokens)
+
     def add(self, sequence: S) -> None:
-        sequence.order = self._arrivals = self._arrivals + 1
+        sequence.order = self.arrivals = self.arrivals + 1
         self._enqueue(sequence)
 
     def remove(self, sequence: S) -> None:
@@ -157,7 +161,7 @@ class Scheduler(Generic[S]):
         return self._has_seat(sequence.client) and self._match_that_fits(sequence, 1) is not None
 
     def _enqueue(self, sequence: S) -> None:
-        uncached = len(sequence.tokens) - self.cache.lookup(sequence).length
+        uncached = len(sequence.tokens) - self.cached(sequence)
         self.cache.expect(sequence)
         self.waiting.add(
             sequence, self.key(sequence), (sequence.priority, uncached, sequence.order)
@@ -255,7 +259,7 @@ class Scheduler(Generic[S]):
             return False
         plan.page_copies += self.cache.claim(sequence, match)
         if sequence.cached is None:
-            sequence.cached = match.length
+            sequence.cached = match.cached(self.cache.pool.page_tokens)
         insort(self.running, sequence, key=self.key)
         return True
 

@@ -137,6 +137,8 @@ class AttentionState:
     sinks: Tensor | None = None  # each query head's score for a key whose value is zero
     index: Index | None = None
     sees_spans: bool = False  # whether an image's tokens also see those of it that come later
+    only_drafts: bool = False  # whether it is a drafter's, in the pages of the model that it serves
+    skips_first: bool = False  # whether position 0 is hidden from all the others
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ from plancha.graph.layers import (
     Recurrence,
     Rope,
 )
+from plancha.weights.formats import Floats
 from plancha.weights.tensor import Tensor
 
 
@@ -291,6 +292,47 @@ class Attend(Node):
 
 
 @dataclass(eq=False)
+class Store(Node):
+    """Stores the keys and values, for another graph's `Attend`."""
+
+    has_effects = True
+
+    keys: Value
+    values: Value
+    attention: AttentionState
+    layer: int
+
+
+@dataclass(eq=False)
+class KeepRow(Node):
+    """Stores each token's row in its page, in 16 bits. A graph has at most one."""
+
+    has_effects = True
+
+    x: Value
+
+
+@dataclass(eq=False)
+class PreviousRow(Node):
+    """What `KeepRow` has stored for the token before, or zeros."""
+
+    out: Value
+
+
+@dataclass(eq=False)
+class ConvolveChunk(Node):
+    """out[i] = sum over t of (weights[t] + changes[i, t]) * x[i - t], within the chunk.
+
+    A tap has one change for each equal run of columns.
+    """
+
+    x: Value
+    changes: Value
+    weights: Floats  # [tap, column]
+    out: Value
+
+
+@dataclass(eq=False)
 class ChooseKeys(Node):
     """Stores the index's keys, and decides what each token sees in the layer's coming `Attend`."""
 
@@ -392,6 +434,11 @@ class Graph:
     def matrices(self) -> list[Tensor]:
         """In the order of their first use."""
         return list(dict.fromkeys(each for node in self.nodes for each in node.matrices))
+
+    @property
+    def own_states(self) -> list[AttentionState]:
+        """Without a drafter's, which come last."""
+        return [each for each in self.states if not each.only_drafts]
 
     @property
     def is_recurrent(self) -> bool:

@@ -1,6 +1,6 @@
 """The operations in which models are written. Each records nodes, and computes nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,13 +21,15 @@ from plancha.graph.layers import (
     Rope,
 )
 from plancha.graph.nodes import Graph, Node, Value
+from plancha.weights.formats import Floats
 from plancha.weights.tensor import Tensor
 
 
 class Ops:
-    def __init__(self) -> None:
+    def __init__(self, states: Sequence[AttentionState] = ()) -> None:
+        """A drafter's layers are numbered after these, which are its target's."""
         self._nodes: list[Node] = []
-        self._states: list[AttentionState] = []
+        self._states = list(states)
         self._hidden: Value | None = None
         self._reported: Value | None = None
         self._residuals: list[Value] = []
@@ -135,6 +137,19 @@ class Ops:
         self._states.append(state)
         return self._record(nodes.Attend(queries, keys, values, state, layer, out))
 
+    def store(self, keys: Value, values: Value, state: AttentionState) -> None:
+        self._nodes.append(nodes.Store(keys, values, state, len(self._states)))
+        self._states.append(state)
+
+    def keep_row(self, x: Value) -> None:
+        self._nodes.append(nodes.KeepRow(x))
+
+    def previous_row(self, width: int) -> Value:
+        return self._record(nodes.PreviousRow(Value(width)))
+
+    def convolve_chunk(self, x: Value, changes: Value, weights: Floats) -> Value:
+        return self._record(nodes.ConvolveChunk(x, changes, weights, Value(x.width)))
+
     def choose_keys(self, queries: Value, keys: Value, index: Index) -> None:
         """For the next `attend`, whose state has this index."""
         self._nodes.append(nodes.ChooseKeys(queries, keys, index, len(self._states)))
@@ -206,9 +221,15 @@ class Model(Protocol):
         """Return logits or, for an encoder, the final hidden states."""
 
 
-def record(model: Model) -> Graph:
+def record_more(graph: Graph, extend: Callable[[Ops], None]) -> Graph:
+    """Nodes that may read the graph's values. They are returned alone, with the states of both."""
+    extend(ops := Ops(graph.states))
+    return Graph(ops._nodes, None, None, graph.vocab_size, ops._states)
+
+
+def record(model: Model, states: Sequence[AttentionState] = ()) -> Graph:
     """The model's graph. No weight is read."""
-    ops = Ops()
+    ops = Ops(states)
     out = model.forward(ops)
     hidden = ops._reported or ops._hidden or out
     graph = Graph(ops._nodes, out, hidden, out.width, ops._states, ops._residuals)

@@ -1,12 +1,25 @@
 """Rewrites and analyses of a graph. Each back end takes those that suit it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 from plancha.graph.layers import Linear, Norm
-from plancha.graph.nodes import Attend, Graph, Node, Normalise, Project, Rotate, Select, Value
+from plancha.graph.nodes import (
+    Attend,
+    Graph,
+    MixExperts,
+    Node,
+    Normalise,
+    Project,
+    ProjectHeads,
+    Rotate,
+    Select,
+    Value,
+)
 from plancha.weights.tensor import Tensor
 
 
@@ -138,3 +151,17 @@ def share_buffers(graph: Graph, kept: Iterable[Value] = ()) -> dict[Value, Value
             if value not in over.values():
                 spare[value.width].append(owners[value])
     return owners
+
+
+def double_cost_position(graph: Graph) -> float:
+    """The position at which a token's attention takes as many products as its layers' weights."""
+    weights = for_each_key = 0.0
+    for node in takewhile(lambda node: not isinstance(node, Select), graph.nodes):
+        if isinstance(node, Attend):
+            for_each_key += 0 if node.state.window else 2 * node.queries.width
+        elif isinstance(node, Project | ProjectHeads | MixExperts):
+            size = sum(each.rows * each.columns for each in node.matrices)
+            if isinstance(node, MixExperts):
+                size = size * node.experts.routing.chosen // len(node.experts.ups)
+            weights += size
+    return weights / for_each_key if for_each_key else math.inf

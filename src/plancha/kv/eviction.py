@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 
 from plancha.kv.page_table import PageHash
 
-# About the length of prompt whose attention costs as much as all else, for a small model.
+# The position at which a token's attention costs as much as all else, for a small model.
 _DOUBLE_COST_TOKENS = 4096
+# A page that has been idle for longer than this share of returns took is unlikely to have one.
+_RETURNS_AWAITED = 0.9
 # How long pages are kept for a decode server, as in vLLM.
 _PROMISE_SECONDS = 30
 
@@ -18,7 +20,9 @@ _PROMISE_SECONDS = 30
 class _Side:
     size: int = 0  # of its pages, held or idle
     idle: list[tuple[float, int]] = field(default_factory=list)  # worth and page, the least first
-    ghosts: OrderedDict[PageHash, None] = field(default_factory=OrderedDict)  # lately evicted
+    by_age: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the same pages
+    # Those lately evicted, each with the time at which it was last used.
+    ghosts: OrderedDict[PageHash, int] = field(default_factory=OrderedDict)
 
 
 @dataclass(slots=True)
@@ -27,22 +31,25 @@ class _Entry:
     side: _Side
     worth: float = 0.0
     is_idle: bool = False
+    rested: int = 0  # when it was last let go, until that has been learned from
 
 
 class Eviction:
     """Pages that were used once and pages that were used again are evicted apart.
 
     So a scan of one-off prompts cannot flush a hot prefix. Whichever side turns out to have lost a
-    page too soon is given more room.
+    page too soon is given more room. Within a side, as in AsymCache, pages that are overdue go
+    first, and then those that are cheapest to compute again. Time is counted in pages let go.
     """
 
     def __init__(
-        self, capacity: int, *, resists_scans: bool = True, weighs_cost: bool = True
+        self, capacity: int, double_cost: float = _DOUBLE_COST_TOKENS, *, resists_scans: bool = True
     ) -> None:
         self.once_target = 0
+        self.lifespan = float(capacity)  # within which most pages that return do so
+        self.double_cost = double_cost
         self.lent: set[int] = set()  # pages that a peer has fetched; any thread may add to it
         self._capacity = capacity
-        self._weighs_cost = weighs_cost
         self._once = _Side()
         self._again = _Side() if resists_scans else self._once
         self._promised = _Side()  # whose worth is the time at which the promise lapses
@@ -60,11 +67,11 @@ class Eviction:
         if page_hash in once.ghosts:
             step = max(1, len(again.ghosts) // len(once.ghosts))
             self.once_target = min(self._capacity, self.once_target + step)
-            del once.ghosts[page_hash]
+            self._learn(once.ghosts.pop(page_hash))
         elif page_hash in again.ghosts:
             step = max(1, len(once.ghosts) // len(again.ghosts))
             self.once_target = max(0, self.once_target - step)
-            del again.ghosts[page_hash]
+            self._learn(again.ghosts.pop(page_hash))
         self._entries[page] = _Entry(page_hash, side)
         side.size += 1
         while side.ghosts and side.size + len(side.ghosts) > self._capacity:
@@ -76,7 +83,10 @@ class Eviction:
             entry.side.size -= 1
 
     def hit(self, page: int) -> None:
-        """A page that is held has served another sequence."""
+        """A page that is held has served another sequence, or is likely to."""
+        if (entry := self._entries.get(page)) and entry.rested:
+            self._learn(entry.rested)
+            entry.rested = 0
         self._move(page, self._again)
 
     def promise(self, page: int) -> None:
@@ -87,24 +97,25 @@ class Eviction:
     def hold(self, page: int) -> None:
         if (entry := self._entries.get(page)) and entry.is_idle:
             del entry.side.idle[bisect_left(entry.side.idle, (entry.worth, page))]
+            del entry.side.by_age[page]
             entry.is_idle = False
             self.idle -= 1
 
-    def rest(self, page: int, tokens: int) -> None:
-        """A sequence of that many tokens was the last to hold it.
+    def rest(self, page: int, position: int) -> None:
+        """It is no longer held. Computing it again would cost as it does at that position.
 
-        The chance of reuse is taken to halve each time that the pool turns over, so a page that
-        costs twice as much is kept for one more turn. All of a sequence's pages are given its mean
-        cost, as a late page is of no use without the early ones.
+        The chance of reuse is taken to halve in a lifespan, so a page that costs twice as much is
+        worth as much as one that is so much younger.
         """
         entry = self._entries[page]
-        self._clock += 1
-        doublings = math.log2(1 + tokens / _DOUBLE_COST_TOKENS) * self._weighs_cost
+        entry.rested = self._clock = self._clock + 1
+        doublings = math.log2(1 + position / self.double_cost)
         if entry.side is self._promised:
             entry.worth = time.monotonic() + _PROMISE_SECONDS
         else:
-            entry.worth = max(entry.worth, self._clock + self._capacity * doublings)
+            entry.worth = max(entry.worth, self._clock + self.lifespan * doublings)
         insort(entry.side.idle, (entry.worth, page))
+        entry.side.by_age[page] = None
         entry.is_idle = True
         self.idle += 1
 
@@ -115,9 +126,17 @@ class Eviction:
         side = next(side for side in (*sides, self._promised) if side.idle)
         _, page = side.idle[0]
         if side is not self._promised:
-            side.ghosts[self._entries[page].hash] = None
+            oldest = next(iter(side.by_age))
+            page = oldest if self._clock - self._entries[oldest].rested > self.lifespan else page
+            side.ghosts[self._entries[page].hash] = self._entries[page].rested
         self.discard(page)
         return page
+
+    def _learn(self, rested: int) -> None:
+        """A page has returned. Small steps up and down leave the lifespan at its quantile."""
+        is_late = self._clock - rested > self.lifespan
+        step = (is_late - (1 - _RETURNS_AWAITED)) / self._capacity
+        self.lifespan = max(1, self.lifespan * (1 + step))
 
     def _end_promises(self) -> None:
         promised = self._promised

@@ -2,11 +2,14 @@
 
 Layers with the same window form a group, and a sequence has a page table for each group.
 All groups draw on one pool. A sliding group frees the pages that its window has passed.
+
+As in AsymCache, a prompt also keeps the pages that follow a miss, and computes only the gaps.
 """
 
 import hashlib
 from collections import abc
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from plancha.kv.config import CacheConfig
@@ -32,6 +35,21 @@ class Match:
     partial: list[int]  # each group's page whose start is to be copied, unless there are none
     paged_length: int  # that the keys and values have, even if no recurrent state has it
     checkpoint: list[int] = field(default_factory=list)  # the pages of that state
+    later: dict[int, int] = field(default_factory=dict)  # by index: whole pages past the first miss
+    tail: tuple[int, int] = 0, NO_PAGE  # the tokens that a page has after those, and that page
+
+    def skips(self, page_tokens: int) -> list[range]:
+        """The runs of positions that `later` and `tail` have."""
+        runs: list[range] = []
+        for start in (at * page_tokens for at in self.later):
+            first = runs.pop().start if runs and runs[-1].stop == start else start
+            runs.append(range(first, start + page_tokens))
+        if runs:
+            runs[-1] = range(runs[-1].start, runs[-1].stop + self.tail[0])
+        return runs
+
+    def cached(self, page_tokens: int) -> int:
+        return self.length + len(self.later) * page_tokens + self.tail[0]
 
 
 def pages_needed(windows: Windows, context: int, step_tokens: int, page_tokens: int) -> int:
@@ -64,6 +82,11 @@ class KvCacheManager:
         self.events = pool.watcher = events
         self.restored = 0  # tokens that came from the tiers
         self._size = pool.page_tokens
+
+    @property
+    def fills_gaps(self) -> bool:
+        """Past a gap, a window or a recurrent state would need what is no longer kept."""
+        return list(self.windows) == [None] and not self.state_pages
 
     def tokens_in(self, pages: int) -> int:
         """How many tokens so many pages hold in every layer."""
@@ -117,7 +140,21 @@ class KvCacheManager:
     def lookup(self, sequence: Sequence) -> Match:
         if not sequence.tables:
             [sequence.tables] = self.new_tables(sequence.tokens, sequence.root, 1)
-        return self._match(sequence, self.reusable(sequence))
+        match = self._match(sequence, self.reusable(sequence))
+        if self.fills_gaps and not sequence.two_way_spans:
+            self._look_past(sequence, match)
+        return match
+
+    def _look_past(self, sequence: Sequence, match: Match) -> None:
+        [table], size, index = sequence.tables, self._size, self.pool.index
+        limit = min(self.reusable(sequence), sequence.retention.slots(0, 0, len(sequence.tokens)))
+        for at in range(match.length // size + 1, limit // size):
+            if (page := index.pages.get(table.hashes[at])) is not None:
+                match.later[at] = page
+        if match.later:
+            start = (max(match.later) + 1) * size
+            following = tuple(sequence.tokens[start : min(start + size, limit)])
+            match.tail = index.best_match(table.parent(start // size), following)
 
     def _match(self, sequence: Sequence, limit: int) -> Match:
         """A full group must have every page of the prefix, and a sliding one its last window."""
@@ -147,7 +184,7 @@ class KvCacheManager:
     def pages_to_start(self, sequence: Sequence, match: Match, end: int) -> int:
         """How many available pages it would take, to compute from a match up to `end`."""
         counts = (self._count(sequence, table, match.length, end) for table in sequence.tables)
-        own = sum(counts) - sum(map(len, match.shared)) + self.state_pages
+        own = sum(counts) - sum(map(len, match.shared)) - len(match.later) + self.state_pages
         return own + self._revived(match)
 
     def own_pages(self, sequence: Sequence) -> int:
@@ -163,10 +200,16 @@ class KvCacheManager:
         for table, shared in zip(sequence.tables, match.shared, strict=True):
             table.pages, table.saved = shared, 0
             table.reused = table.published = len(shared)
-        copies = self._copy(match.partial, match.length)
-        for table, (_, page) in zip(sequence.tables, copies, strict=False):
+        tail = [match.tail[1]] if match.tail[0] else []
+        copies = self._copy(match.partial + tail, match.length)
+        for table, (_, page) in zip(sequence.tables, copies[: len(match.partial)], strict=False):
             table.pages.append(page)
-        sequence.computed = match.length
+        if match.later:
+            pages = sequence.tables[0].pages
+            for at in range(len(pages), max(match.later) + 1):
+                pages.append(match.later[at] if at in match.later else self.pool.allocate())
+            pages += [page for _, page in copies[len(match.partial) :]]
+        sequence.computed, sequence.skips = match.length, match.skips(self._size)
         return copies
 
     def allocate(self, sequence: Sequence, end: int) -> bool:
@@ -188,6 +231,9 @@ class KvCacheManager:
         # A page that grows by one token a step is published only when it fills or is released.
         if gained > 1 or end % self._size == 0:
             self._publish(sequence)
+        if sequence.skips and end == sequence.skips[0].start:
+            sequence.computed = end = sequence.skips.pop(0).stop
+            sequence.tables[0].published = end // self._size
         if self.tiers:
             self.tiers.save(sequence)
         for table in sequence.tables:
@@ -202,14 +248,23 @@ class KvCacheManager:
         if self.tiers and is_paused:
             self.tiers.save_paused(sequence)
         is_promised = sequence.is_handed_on and self.tiers and self.tiers.address
-        # Last page first, so that a prefix outlives its continuations.
-        for at in reversed(range(max(len(table.pages) for table in sequence.tables))):
+        # A conversation that has come back will probably come back again, for its new pages too.
+        has_returned = 2 * (sequence.cached or 0) >= len(sequence.tokens)
+        indices = range(max(len(table.pages) for table in sequence.tables))
+        # Where gaps can be filled, a page is worth what it alone costs. Elsewhere a late one is of
+        # no use without the early ones, so it must go before them.
+        is_apart = self.fills_gaps
+        for at in indices if is_apart else reversed(indices):
             for table in sequence.tables:
-                if at < len(table.pages) and (page := table.pages.pop()) != NO_PAGE:
+                if at < len(table.pages) and (page := table.pages[at]) != NO_PAGE:
+                    if has_returned:
+                        self.pool.eviction.hit(page)
                     if is_promised:
                         self.pool.eviction.promise(page)
-                    self.pool.drop(page, len(sequence.tokens))
-        sequence.computed, sequence.loadable = 0, None
+                    self.pool.drop(page, at * self._size if is_apart else len(sequence.tokens))
+        for table in sequence.tables:
+            table.pages.clear()
+        sequence.computed, sequence.skips, sequence.loadable = 0, [], None
 
     def plan_load(self, sequence: Sequence, match: Match) -> Load | None:
         """A search of the tiers for what follows a match, if that is worth it and there is room."""
@@ -262,10 +317,10 @@ class KvCacheManager:
         return -(-(min(slots, max(end, table.window)) if table.window else slots) // self._size)
 
     def _revived(self, match: Match) -> int:
-        return sum(self.pool.eviction.is_idle(page) for pages in match.shared for page in pages)
+        return sum(map(self.pool.eviction.is_idle, chain(*match.shared, match.later.values())))
 
     def _hold(self, match: Match) -> list[int]:
-        pages = [page for pages in match.shared for page in pages if page != NO_PAGE]
+        pages = [page for page in chain(*match.shared, match.later.values()) if page != NO_PAGE]
         for page in pages:
             self.pool.hold(page)
         return pages

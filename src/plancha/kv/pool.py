@@ -61,13 +61,13 @@ class PagePool:
         self.references[page] += 1
         self.eviction.hold(page)
 
-    def drop(self, page: int, length: int) -> None:
-        """Let go of a page. Its sequence's `length` says how costly it would be to recompute."""
+    def drop(self, page: int, position: int) -> None:
+        """Let go of a page. Its `position` says how costly it would be to recompute."""
         self.references[page] -= 1
         if self.references[page]:
             return
         if page in self.index.listings:
-            self.eviction.rest(page, length)
+            self.eviction.rest(page, position)
         else:
             self._blank.append(page)
 
@@ -112,7 +112,7 @@ class PagePool:
         if self.available < self.pages:
             return False
         self._blank = list(reversed(range(self._untouched)))
-        self.eviction = Eviction(self.pages)
+        self.eviction = Eviction(self.pages, self.eviction.double_cost)
         self.index = PrefixIndex()
         if self.watcher:
             self.watcher.cleared()

@@ -23,6 +23,7 @@ class Sequence:
     tables: list[PageTable] = field(default_factory=list)  # one for each layer group
     root: PageHash = ROOT  # only sequences with the same root share pages
     retention: Retention = EVERYTHING
+    skips: list[range] = field(default_factory=list)  # past `computed`: what its pages already have
     cached: int | None = None  # tokens that the cache supplied when it was first admitted
 
     client: Client = Client()  # noqa: RUF009
@@ -52,7 +53,7 @@ class Sequence:
 
     def chunk_end(self, start: int, tokens: int) -> int:
         """It may overrun, as tokens that see each other must be computed together."""
-        end = min(len(self.tokens), start + tokens)
+        end = min(self.skips[0].start if self.skips else len(self.tokens), start + tokens)
         for span in self.two_way_spans:
             if span.start < end < span.stop:
                 return span.stop

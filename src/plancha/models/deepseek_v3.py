@@ -65,7 +65,7 @@ class DeepseekV3(Llama):
         own = {"head_dim": config.size("qk_rope_head_dim"), "num_key_value_heads": 1}
         super().__init__(config.with_changes(own), weights, context)
         for draft in range(min(config.get("num_nextn_predict_layers", int, 1), 8)):
-            weights.ignore(rf"model\.layers\.{len(self.layers) + draft}\.")
+            weights.move(f"model.layers.{len(self.layers) + draft}.", f"mtp.layers.{draft}.")
 
     def mixer(self, layer: str, index: int) -> Block:
         name, config, weights, width = f"{layer}.self_attn", self.config, self.weights, self.width

@@ -46,10 +46,7 @@ class Llama:
         if (kind := classifies(config)) and "score.weight" in weights:
             mode = "lasttoken" if kind == "Sequence" else "all"
             self.classifier = Classifier(mode, [], Dense.read(weights, "score", self.width))
-        tied = config.flag("tie_word_embeddings", False)
-        self.embedding, self.head = weights.vocabulary(
-            self.embedding_name, self.vocab_size, self.width, tied=tied
-        )
+        self.embedding, self.head = self.read_vocabulary()
         count = config.size("num_hidden_layers")
         self.layers = [self.layer(f"model.layers.{index}", index) for index in range(count)]
         self.final_norm = self.read_final_norm()
@@ -64,6 +61,10 @@ class Llama:
 
     def logits(self, ops: Ops, x: Value) -> Value:
         return ops.linear(ops.norm(ops.select(x), self.final_norm), self.head)
+
+    def read_vocabulary(self) -> tuple[Tensor, Linear]:
+        tied = self.config.flag("tie_word_embeddings", False)
+        return self.weights.vocabulary(self.embedding_name, self.vocab_size, self.width, tied=tied)
 
     def read_final_norm(self) -> Norm:
         return self.norm(self.final_norm_name)

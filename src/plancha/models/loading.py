@@ -10,6 +10,7 @@ from plancha.graph.images import take_images
 from plancha.graph.nodes import Graph
 from plancha.graph.ops import Model, record
 from plancha.models import build_model, is_encoder, text_config, transcribes
+from plancha.models.drafters.base import Guest
 from plancha.models.heads import classifies
 from plancha.models.rope import with_overrides
 from plancha.models.tower import Tower
@@ -52,14 +53,18 @@ class LoadedModel:
     only_pools: bool = False
     is_encoder: bool = False
     vision: Vision | None = None
+    drafter: Guest | None = None
 
     @property
     def transcribes(self) -> bool:
         return isinstance(self.network, Whisper)
 
-    def graph_with_images(self) -> Graph:
+    def graphs(self) -> tuple[Graph, Graph | None]:
+        """Its own, with what its images and its drafter add, and that drafter's."""
         graph = record(self.network)
-        return take_images(graph, self.vision.image_input) if self.vision else graph
+        if self.vision:
+            graph = take_images(graph, self.vision.image_input)
+        return self.drafter.graphs(graph) if self.drafter else (graph, None)
 
     @property
     def towers(self) -> Sequence[Tower]:

@@ -161,6 +161,11 @@ class Parameters:
         for name, tensor in old.items():
             self.put(new_name(name), tensor)
 
+    def move(self, old: str, new: str) -> None:
+        """Change the start of those names that have it."""
+        for name in [each for each in self._unused if each.startswith(old)]:
+            self.put(new + name.removeprefix(old), self._unused.pop(name))
+
     def ignore(self, pattern: str) -> None:
         """Drop the tensors whose names start with a match."""
         self._unused = {n: each for n, each in self._unused.items() if not re.match(pattern, n)}

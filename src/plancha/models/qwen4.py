@@ -18,7 +18,7 @@ from plancha.weights.settings import Settings
 
 
 @dataclass(frozen=True)
-class _Connection:
+class Connection:
     """How a block's input is mixed from the streams, and its output is shared among them."""
 
     norm: Norm
@@ -41,7 +41,7 @@ class _Connection:
 
 
 @dataclass(frozen=True)
-class _SparseAttention:
+class SparseAttention:
     attention: Attention
     index: Index
     layers: tuple[Linear, Linear]  # these pairs are for the index's queries and keys
@@ -72,7 +72,7 @@ class Qwen4(Qwen35):
         super().__init__(config, weights, context)
         names = [f"model.layers.{index}" for index in range(len(self.layers))]
         self.connections = [
-            [self._connection(f"{name}.{part}_hyper_connection") for part in ("attn", "mlp")]
+            [self.connection(f"{name}.{part}_hyper_connection") for part in ("attn", "mlp")]
             for name in names
         ]
         self.ngrams = {
@@ -81,15 +81,16 @@ class Qwen4(Qwen35):
         }
 
     def forward(self, ops: Ops) -> Value:
-        x = ops.repeat(ops.embed(self.embedding), self.streams)
+        x = ops.residual(ops.repeat(ops.embed(self.embedding), self.streams))
         for index, layer in enumerate(self.layers):
             x = self.ngrams[index](ops, x) if index in self.ngrams else x
             for connection, block in zip(self.connections[index], layer, strict=True):
                 x = connection.run(ops, x, block)
+            ops.residual(x)
         return ops.linear(self.last_connection.mix(ops, ops.select(x))[0], self.head)
 
     def read_final_norm(self) -> Norm:
-        self.last_connection = self._connection("model.hyper_connection_mixer", injects=False)
+        self.last_connection = self.connection("model.hyper_connection_mixer", injects=False)
         return self.last_connection.norm
 
     def layer(self, name: str, index: int) -> list[Residual]:
@@ -116,7 +117,7 @@ class Qwen4(Qwen35):
         parts = {f"{name}.q_proj": range(rows), f"{name}.k_proj": range(rows, rows + dim)}
         weights.unfuse(f"{name}.index_qk_proj", parts, self.width)
         query, key = (weights.exact_linear(n, len(each), self.width) for n, each in parts.items())
-        return _SparseAttention(
+        return SparseAttention(
             replace(block, state=replace(block.state, index=rule)),
             rule,
             (query, key),
@@ -124,7 +125,7 @@ class Qwen4(Qwen35):
             (replace(self.rope, head_dim=dim), replace(self.rope, head_dim=dim, lag=size - 1)),
         )
 
-    def _connection(self, name: str, *, injects: bool = True) -> _Connection:
+    def connection(self, name: str, *, injects: bool = True) -> Connection:
         weights, streams, rank = self.weights, self.streams, self.config.size("hc_lowrank", 320)
         wide, down, inject = (
             streams * self.width,
@@ -133,7 +134,7 @@ class Qwen4(Qwen35):
         )
         if (fused := f"{name}.down_and_inject") + ".weight" in weights:  # as in GGUF
             weights.unfuse(fused, {down: range(rank), inject: range(rank, rank + streams)}, wide)
-        return _Connection(
+        return Connection(
             self.norm(f"{name}.hc_norm", wide, streams),
             weights.linear(down, rank, wide),
             weights.linear(f"{name}.input_mix_weight_up", wide, rank),

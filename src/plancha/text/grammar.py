@@ -110,7 +110,7 @@ class GrammarCompiler:
 
     def _first_mask(self, spec: dict[str, Any]) -> tuple[bytes, str | None]:
         """The first token mask and any failure. Its process then ends, so the queue holds none."""
-        mask, failure = _Matchers(self, spec, slack=1).mask(0)
+        mask, failure, _ = _Matchers(self, spec, slack=1).mask(0)
         return mask, failure or (None if any(mask) else "nothing can match it")
 
     def _special_id(self, marker: str) -> int | None:
@@ -169,18 +169,20 @@ class _Matchers:
         if not self._live:
             self._link, self._changes = None, []
 
-    def mask(self, number: int) -> tuple[bytes, str | None]:
+    def mask(self, number: int) -> tuple[bytes, str | None, list[int]]:
+        """With any failure, and the tokens that must come next."""
         changes, self._changes = self._changes, []
         is_new = self._link is None
         link = self._link = self._link or self._connect()
         try:
             if is_new and (failure := link.recv_bytes().decode()):
-                return b"", failure
+                return b"", failure, []
             link.send_bytes(json.dumps([*changes, number]).encode())
             line, _, mask = link.recv_bytes().partition(b"\n")
         except (EOFError, OSError):
-            return b"", _TOO_COMPLEX
-        return mask, line.decode() or None
+            return b"", _TOO_COMPLEX, []
+        failure, forced = json.loads(line)
+        return mask, failure or None, forced
 
 
 class Grammar:
@@ -188,6 +190,7 @@ class Grammar:
 
     def __init__(self, matchers: _Matchers, first_mask: bytes) -> None:
         self.failure: str | None = None
+        self.forced: list[int] = []
         self._matchers = matchers
         self._first_mask = first_mask
         self._number = 0
@@ -201,7 +204,7 @@ class Grammar:
     def allowed(self) -> bytes:
         if not self._number:
             return self._first_mask
-        mask, self.failure = self._matchers.mask(self._number)
+        mask, self.failure, self.forced = self._matchers.mask(self._number)
         # A matcher that has failed allows the end token, which would pass for a finished answer.
         return bytes(len(self._first_mask)) if self.failure else mask
 

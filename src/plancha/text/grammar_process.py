@@ -26,6 +26,8 @@ from plancha.text.grammar_source import write_source
 _STACK_BYTES = 64 << 20
 # So that the kernels' threads go first.
 _NICENESS = 10
+# No draft is longer.
+_MAX_FORCED = 64
 
 
 def main() -> None:
@@ -50,7 +52,7 @@ def main() -> None:
 
 
 def _serve(link: Connection, tokenizer: LLTokenizer) -> None:
-    """Answer one request's calls. Each reply's first line is empty, or says what went wrong."""
+    """Answer one request's calls. Each reply starts with what went wrong, if anything did."""
     os.nice(_NICENESS)
     spec, limits = json.loads(link.recv_bytes())
     memory = _mapped_bytes() + limits["bytes"]
@@ -74,8 +76,10 @@ def _serve(link: Connection, tokenizer: LLTokenizer) -> None:
                     matchers[number].consume_token(token)
                 case ["drop", number]:
                     del matchers[number]
-        mask = matchers[asked].compute_bitmask()
-        link.send_bytes(matchers[asked].get_error().partition("\n")[0].encode() + b"\n" + mask)
+        matcher = matchers[asked]
+        mask, forced = matcher.compute_bitmask(), matcher.compute_ff_tokens()[:_MAX_FORCED]
+        failure = matcher.get_error().partition("\n")[0]
+        link.send_bytes(json.dumps([failure, forced]).encode() + b"\n" + mask)
 
 
 def _compile(spec: dict[str, Any], tokenizer: LLTokenizer) -> LLMatcher:

@@ -1,6 +1,7 @@
 """Ending a model's reasoning when it has used its share of tokens."""
 
 import copy
+from collections.abc import Sequence
 
 from plancha.engine.masks import Constraint
 from plancha.text.dialects import ThinkTags
@@ -32,6 +33,10 @@ class ThinkingBudget:
     @property
     def failure(self) -> str | None:
         return self._grammar.failure if self._grammar else None
+
+    @property
+    def forced(self) -> Sequence[int]:
+        return self._grammar.forced if self._grammar else ()
 
     def copy(self) -> "ThinkingBudget":
         twin = copy.copy(self)

@@ -58,6 +58,12 @@ class GgufCheckpoint:
         """The config, read on first use, as a file with only a tokenizer need not have one."""
         return translate_config(self.metadata, self._tensors)
 
+    @property
+    def only_drafts(self) -> bool:
+        """Whether it has an MTP head, without the layers that the head follows."""
+        names = self._tensors
+        return any(".nextn." in x for x in names) and not any(x.startswith("blk.0.") for x in names)
+
     def generation_config(self) -> Settings:
         # The shortest decimal that gives the same float32 is the one that the author wrote.
         sampling = {

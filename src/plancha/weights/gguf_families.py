@@ -100,6 +100,7 @@ _CONNECTIONS = {
     "hc_attn": "attn_hyper_connection",
     "hc_ffn": "mlp_hyper_connection",
     "output_hc": "model.hyper_connection_mixer",
+    "nextn.hc_head": "hyper_connection_mixer",
 }
 _QWEN4 = Family(
     "qwen4_exp_text",

@@ -40,6 +40,10 @@ _TENSOR_NAMES = {
     "ffn_up_exps": "mlp.experts.up_proj",
     "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
     "ffn_down_exps": "mlp.experts.down_proj",
+    "nextn.eh_proj": "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.shared_head_norm": "shared_head.norm",
 }
 
 
@@ -58,9 +62,9 @@ def translate_tensors(
         if stored in ROPE_TENSORS:
             continue
         layer, whole, role, suffix = _NAME.findall(stored)[0] if stored.isprintable() else [""] * 4
-        if has_drafts and layer and int(layer) >= config.size("num_hidden_layers"):
-            continue
         name, prefix = stored, f"{family.layers}.{layer}." if layer else ""
+        if has_drafts and layer and (draft := int(layer) - config.size("num_hidden_layers")) >= 0:
+            name = (prefix := f"mtp.layers.{draft}.") + whole
         if whole in names:
             name = prefix + names[whole]
         elif role in names:

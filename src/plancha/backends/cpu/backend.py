@@ -16,7 +16,7 @@ from plancha._native import Adapter, Program, Threads
 from plancha.backends.batch import Batch, Chunk, LowRank, Sample, hidden_samples
 from plancha.backends.cpu.kernels import Call, Callback
 from plancha.backends.cpu.memory import reserve, reserve_on_disk
-from plancha.backends.cpu.packing import pack_matrices, padded
+from plancha.backends.cpu.packing import Panels, pack_matrices, padded
 from plancha.backends.cpu.plan import CpuPlan
 from plancha.backends.cpu.schedule import Schedule, choose_schedule, schedule_path
 from plancha.backends.kv_layout import PAGE_TOKENS
@@ -66,9 +66,12 @@ class CpuBackend:
         thread_pools: MutableMapping[int, Threads] | None = None,
         slow_folder: Path | None = None,
         offload_folder: Path | None = None,
-        decoder: "CpuBackend | None" = None,
+        host: "CpuBackend | None" = None,
     ) -> None:
-        """`thread_pools` are by size, and are shared. A tower writes in its decoder's pool."""
+        """`thread_pools` are by size, and are shared.
+
+        A tower or a drafter works in the pages of its host, and borrows the matrices of both.
+        """
         self.pages = pages
         self.kv_bytes = pages * plan.page_bytes
         self.page_bytes = plan.page_bytes
@@ -92,21 +95,19 @@ class CpuBackend:
         self._instruction_set = instruction_set
         self._threads = {} if thread_pools is None else thread_pools
         self._kv: NDArray[np.uint8] = (
-            decoder._kv
-            if decoder
+            host._kv
+            if host
             else reserve(self.kv_bytes, huge_pages=True).reshape(pages, self.page_bytes)
         )
-        slow_bytes = pages * plan.kv.slow_page_bytes
-        slow = (
-            reserve_on_disk(slow_bytes, slow_folder, "lower kv_disk_bytes")
-            if slow_folder
-            else reserve(slow_bytes, huge_pages=True)
+        self._slow_kv: NDArray[np.uint8] = (
+            host._slow_kv if host else _slow_pool(pages, plan.kv.slow_page_bytes, slow_folder)
         )
-        self._slow_kv = slow.reshape(pages, plan.kv.slow_page_bytes)
         self._taps = plan.taps
         nodes = dict.fromkeys(each.node for each in self._placements(schedule))
-        mapped = plan.sparse_matrices if offload_folder else []
-        self._matrices = pack_matrices(mapped, threads, folder=offload_folder)
+        self._matrices: dict[Tensor, Panels] = host._matrices.copy() if host else {}
+        if offload_folder:
+            mapped = [each for each in plan.sparse_matrices if each not in self._matrices]
+            self._matrices |= pack_matrices(mapped, threads, folder=offload_folder)
         resident = [each for each in plan.matrices if each not in self._matrices]
         self._matrices |= pack_matrices(resident, threads, list(nodes))
         owners = plan.buffer_owners
@@ -227,6 +228,16 @@ class CpuBackend:
 
     def _placements(self, schedule: Schedule) -> list[topology.Placement]:
         return topology.place_threads(schedule.threads(self._allowed_threads), self._cores)
+
+
+def _slow_pool(pages: int, page_bytes: int, folder: Path | None) -> NDArray[np.uint8]:
+    size = pages * page_bytes
+    memory = (
+        reserve_on_disk(size, folder, "lower kv_disk_bytes")
+        if folder
+        else reserve(size, huge_pages=True)
+    )
+    return memory.reshape(pages, page_bytes)
 
 
 def _padded(rows: Floats) -> Floats:

@@ -92,7 +92,7 @@ def _embed_ngrams(node: nodes.EmbedNgrams) -> Call:
 def _attend(node: kv_plan.PagedAttend) -> Call:
     state = node.state
     rule = state.scale, state.window or _NO_WINDOW, state.sinks and state.sinks.values()
-    call = *node.inputs, node.cache, *rule, state.sees_spans
+    call = *node.inputs, node.cache, *rule, state.sees_spans, state.skips_first
     if node.sketch:
         return Call("attend_fetched", (call, *node.sketch, node.out))
     if state.index:
@@ -127,6 +127,10 @@ def _convolve(node: state_plan.PagedConvolve) -> Call:
     layer, spare = node.convolution, padded(node.x.width) - node.x.width
     weights = np.pad(np.vstack([layer.weights.T, layer.bias]), [(0, 0), (0, spare)]).ravel()
     return Call("convolve", (node.x, weights, layer.has_silu, node.places, node.out))
+
+
+def _convolve_chunk(node: nodes.ConvolveChunk) -> Call:
+    return Call("convolve_chunk", (node.x, node.changes, node.weights.ravel(), node.out))
 
 
 def _recur(node: state_plan.PagedRecur) -> Call:
@@ -166,6 +170,10 @@ KERNELS: dict[type[Node], Kernel] = {
     kv_plan.PagedChooseKeys: _choose_keys,
     kv_plan.PagedAttend: _attend,
     kv_plan.PagedAttendAgain: _attend_again,
+    kv_plan.PagedStore: lambda node: Call("store_only", (node.keys, node.values, node.cache)),
+    kv_plan.PagedKeepRow: lambda node: Call("keep_row", (node.x, *node.place)),
+    kv_plan.PagedPreviousRow: lambda node: Call("previous_row", (*node.place, node.out)),
+    nodes.ConvolveChunk: _convolve_chunk,
     kv_plan.PagedMemorise: lambda node: Call("memorise", (node.keys, node.values, node.cache)),
     kv_plan.PagedAttendMemory: _attend_memory,
     nodes.AttendBidirectionally: _attend_bidirectionally,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plancha._native import LEDGER_BYTES, slab_bytes
+from plancha._native import LEDGER_BYTES, kept_rows_bytes, slab_bytes
 from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.graph.layer_groups import layer_groups
@@ -15,9 +15,12 @@ from plancha.graph.nodes import (
     AttendMemory,
     ChooseKeys,
     Graph,
+    KeepRow,
     Memorise,
     Node,
+    PreviousRow,
     RowWise,
+    Store,
     Value,
 )
 from plancha.weights.formats import Floats
@@ -48,6 +51,21 @@ class PagedAttend(Attend):
 @dataclass(eq=False)
 class PagedAttendAgain(AttendAgain):
     cache: CacheSpec
+
+
+@dataclass(eq=False)
+class PagedStore(Store):
+    cache: CacheSpec
+
+
+@dataclass(eq=False)
+class PagedKeepRow(KeepRow):
+    place: tuple[int, int]  # a layer group, and an offset within its pages
+
+
+@dataclass(eq=False)
+class PagedPreviousRow(PreviousRow):
+    place: tuple[int, int]
 
 
 @dataclass(eq=False)
@@ -106,7 +124,8 @@ class _Page:
 class KvPlan:
     """Its `graph` has a `PagedAttend` for each attention, between the format's rotations."""
 
-    def __init__(self, graph: Graph, layout: KvLayout) -> None:
+    def __init__(self, graph: Graph, layout: KvLayout, target: "KvPlan | None" = None) -> None:
+        """A drafter's layers lie where the plan of its target has put them."""
         layout.check(graph)
         self._layout = layout
         groups = layer_groups(graph)
@@ -115,6 +134,8 @@ class KvPlan:
         self._pages, self._slow_page = [_Page() for _ in groups], _Page()
         self._memory_page = _Page()
         self._caches: dict[int, CacheSpec] = {}  # by layer
+        self._draft_caches: dict[int, CacheSpec] = target._draft_caches if target else {}
+        self._row_place: tuple[int, int] | None = target._row_place if target else None
         self.graph = graph.with_nodes([new for node in graph.nodes for new in self._lower(node)])
         self.page_bytes = max(page.size for page in (*self._pages, self._memory_page))
         self.slow_page_bytes = self._slow_page.size
@@ -122,6 +143,12 @@ class KvPlan:
     def _lower(self, node: Node) -> list[Node]:
         if isinstance(node, Memorise | AttendMemory):
             return [self._lower_memory(node)]
+        if isinstance(node, Store | Attend) and node.attention.only_drafts:
+            return [self._lower_draft(node)]
+        if isinstance(node, KeepRow):
+            return [PagedKeepRow(node.x, self._allot_rows(node.x.width))]
+        if isinstance(node, PreviousRow):
+            return [PagedPreviousRow(node.out, self._allot_rows(node.out.width))]
         if isinstance(node, ChooseKeys):
             group, index = self._groups[node.layer], node.index
             offset = self._pages[group].allot(1, 4 * index.dim * PAGE_TOKENS // index.group_tokens)
@@ -135,6 +162,23 @@ class KvPlan:
         if isinstance(node, Memorise):
             return PagedMemorise(node.keys, node.values, rule, cache)
         return PagedAttendMemory(node.queries, rule, node.out, cache)
+
+    def _lower_draft(self, node: Store | Attend) -> Node:
+        """Always in 16 bits, as a calibration knows nothing of a drafter."""
+        state, layer, group = node.attention, node.layer, self._groups[node.layer]
+        if not (cache := self._draft_caches.get(layer)):
+            offset = self._pages[group].allot(state.kv_heads, slab_bytes("INT16", state.head_dim))
+            cache = self._draft_caches[layer] = CacheSpec("INT16", state.head_dim, group, offset)
+        stored = node.keys, node.values, state, layer
+        if isinstance(node, Store):
+            return PagedStore(*stored, cache)
+        return PagedAttend(node.queries, *stored, node.out, cache, False, None)
+
+    def _allot_rows(self, width: int) -> tuple[int, int]:
+        if not self._row_place:
+            group = self._groups[max(self._groups)]  # that of the drafter's last layer
+            self._row_place = group, self._pages[group].allot(1, kept_rows_bytes(width))
+        return self._row_place
 
     def _lower_attention(self, node: Attend | AttendAgain) -> list[Node]:
         form, dim, fitted = self._layout.format, node.attention.head_dim, self._calibration(node)

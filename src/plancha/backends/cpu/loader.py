@@ -1,10 +1,13 @@
 """Fitting a model to this machine's CPU and memory."""
 
 import logging
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from plancha import machine, topology
 from plancha._native import instruction_sets
-from plancha.backends.config import ENCODER_STEP_TOKENS, DeviceConfig
+from plancha.backends.config import DRAFT_ROWS, ENCODER_STEP_TOKENS, DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.packing import packed_bytes
 from plancha.backends.cpu.plan import CpuPlan
@@ -24,6 +27,7 @@ from plancha.files import user_path
 from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
+from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ def capabilities(device: DeviceConfig) -> Feature:
     provides = [
         FromBackend.ALL_HEADS,
         FromBackend.ATTENTION_SCORES,
+        FromBackend.DRAFTERS,
         FromBackend.ENCODERS,
         FromBackend.FITTED_CODING,
         FromBackend.MAPPED_WEIGHTS,
@@ -52,61 +57,81 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
     threads = device.threads or topology.default_threads()
     plans, needs = plan_for(model, workload)
-    plan = plans[0]
     step_tokens, rows = _step_size(model, workload)
-    room = Room(machine.available_memory(), neighbours.reserved_bytes)
-    pages, context = size_pool(model.network.max_positions, plan.kv.windows, needs, room, workload)
-    backend = CpuBackend(
-        plan,
+    room, windows = (
+        Room(machine.available_memory(), neighbours.reserved_bytes),
+        plans.own.kv.windows,
+    )
+    pages, context = size_pool(model.network.max_positions, windows, needs, room, workload)
+    folder = user_path(device.offload_dir) if device.offload_dir else None
+    build = partial(
+        CpuBackend,
         pages=pages,
-        max_tokens=rows,
         threads=threads,
         instruction_set=instruction_set,
+        thread_pools=neighbours.thread_pools,
+    )
+    backend = build(
+        plans.own,
+        max_tokens=rows,
         # A schedule sets the number of threads, so a draft model takes its target's.
         schedule=target.schedule if isinstance(target, CpuBackend) else device.schedule,
-        thread_pools=neighbours.thread_pools,
         slow_folder=workload.slow_folder,
-        offload_folder=user_path(device.offload_dir) if device.offload_dir else None,
+        offload_folder=folder,
     )
-    towers = [
-        CpuBackend(
-            own,
-            pages=pages,
-            max_tokens=tower.max_positions,
-            threads=threads,
-            instruction_set=instruction_set,
-            schedule=backend.schedule,
-            thread_pools=neighbours.thread_pools,
-            decoder=backend,
-        )
-        for tower, own in zip(model.towers, plans[1:], strict=True)
-    ]
+    beside = partial(build, schedule=backend.schedule, host=backend)
+    towers = [beside(plan, max_tokens=size) for plan, size in plans.towers.items()]
+    drafter = None
+    if plans.drafter:
+        drafter = beside(plans.drafter, max_tokens=DRAFT_ROWS, offload_folder=folder)
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
-    log_memory(needs, (x.format.name for each in plans for x in each.matrices), backend, context)
-    if mapped := sum(each.weight_bytes for each in plans) - needs.weight_bytes:
+    log_memory(needs, (each.format.name for each in plans.matrices), backend, context)
+    if mapped := sum(map(packed_bytes, plans.matrices)) - needs.weight_bytes:
         logger.info("Mapped: %s more of weights, in %s", format_bytes(mapped), device.offload_dir)
     if needs.slow_page_bytes:
         size = format_bytes(pages * needs.slow_page_bytes)
         logger.info("Slow tier: %s in %s, until exit", size, workload.slow_folder)
     kv_bytes = backend.kv_bytes
-    return LoadedBackend(backend, context, step_tokens, kv_bytes, kv_bytes, towers=towers)
+    return LoadedBackend(
+        backend, context, step_tokens, kv_bytes, kv_bytes, towers=towers, drafter=drafter
+    )
 
 
-def plan_for(model: LoadedModel, workload: Workload) -> tuple[list[CpuPlan], Needs]:
-    """The network's plan comes first, and then those of its towers."""
-    plan, folder = CpuPlan(model.graph_with_images(), workload.layout), workload.device.offload_dir
-    sparse = sum(map(packed_bytes, plan.sparse_matrices))
+class Plans(NamedTuple):
+    own: CpuPlan
+    towers: dict[CpuPlan, int]  # each with its rows
+    drafter: CpuPlan | None
+
+    @property
+    def matrices(self) -> set[Tensor]:
+        plans = filter(None, (self.own, *self.towers, self.drafter))
+        return {each for plan in plans for each in plan.matrices}
+
+    @property
+    def sparse_matrices(self) -> set[Tensor]:
+        drafter = set(self.drafter.sparse_matrices if self.drafter else ())
+        return drafter.difference(self.own.matrices).union(self.own.sparse_matrices)
+
+
+def plan_for(model: LoadedModel, workload: Workload) -> tuple[Plans, Needs]:
+    graph, draft_graph = model.graphs()
+    plan, layout = CpuPlan(graph, workload.layout), replace(workload.layout, is_tapped=False)
+    plans = Plans(
+        plan,
+        {CpuPlan(record(each)): each.max_positions for each in model.towers},
+        CpuPlan(draft_graph, layout, target=plan) if draft_graph else None,
+    )
+    sparse, folder = sum(map(packed_bytes, plans.sparse_matrices)), workload.device.offload_dir
     mapped = sparse if folder else 0
     if folder and not mapped:
         raise ModelError("offload_dir needs a model with experts or large embeddings")
-    towers = {CpuPlan(record(each)): each.max_positions for each in model.towers}
-    plans = {plan: _step_size(model, workload)[1]} | towers
-    return list(plans), Needs(
-        sum(each.weight_bytes for each in plans) - mapped,
+    rows = {plan: _step_size(model, workload)[1], plans.drafter: DRAFT_ROWS} | plans.towers
+    return plans, Needs(
+        sum(map(packed_bytes, plans.matrices)) - mapped,
         plan.page_bytes,
         plan.kv.slow_page_bytes,
-        sum(each.activation_bytes(rows) for each, rows in plans.items())
+        sum(each.activation_bytes(count) for each, count in rows.items() if each)
         + IMAGE_CACHE_BYTES * bool(model.vision),
         plan.state.pages,
         sparse - mapped,

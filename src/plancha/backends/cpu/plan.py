@@ -18,9 +18,11 @@ class CpuPlan:
         graph: Graph,
         layout: KvLayout | None = None,
         kernels: Mapping[type[Node], Kernel] = KERNELS,
+        target: "CpuPlan | None" = None,
     ) -> None:
+        """A drafter's plan is given that of its target."""
         layout = layout or KvLayout()
-        self.kv = KvPlan(graph, layout)
+        self.kv: KvPlan = KvPlan(graph, layout, target.kv if target else None)
         self.state = StatePlan(self.kv.graph, self.kv.page_bytes)
         self.graph = passes.fuse_projections(passes.select_early(self.state.graph))
         self.graph.require_kernels(kernels, "cpu")
@@ -28,7 +30,8 @@ class CpuPlan:
         self.matrices = self.graph.matrices
         self.layers = passes.adapter_layers(self.graph)
         # The attentions whose inputs can be read after a step.
-        self.taps = [node for node in graph.nodes if layout.is_tapped and isinstance(node, Attend)]
+        attentions = (node for node in graph.nodes if layout.is_tapped and isinstance(node, Attend))
+        self.taps = [node for node in attentions if not node.state.only_drafts]
         tapped = (value for node in self.taps for value in node.inputs)
         self.buffer_owners = passes.share_buffers(self.graph, tapped)
 

@@ -1,4 +1,4 @@
-"""Drafters that copy from tokens already seen, which they find by the hashes of n-grams."""
+"""Drafters that run no model. Most copy tokens, which they find by the hashes of n-grams."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 from plancha.engine.request import Request
 from plancha.engine.speculation.acceptance import GRADES, DraftToken
-from plancha.engine.speculation.speculator import Offer
+from plancha.engine.speculation.source import Offer
 from plancha.weights.settings import Settings
 
 # Some tokens, and a position among them that follows something like the request's ending.
@@ -15,6 +15,20 @@ Occurrence = tuple[Sequence[int], int]
 _PLACES = 8  # that are kept for one ending
 _KEY_LENGTHS = (6, 2)
 _MAX_SHARED_TOKENS = 1 << 18  # the index takes some 300 bytes for each
+
+
+class ForcedDrafter:
+    """What a request's grammar leaves no choice about, such as the rest of a key in JSON."""
+
+    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, Sequence[DraftToken]]:
+        return {
+            request: [DraftToken(token, GRADES - 1) for token in request.constraint.forced]
+            for request in offers
+            if request.constraint
+        }
+
+    def forget(self, request: Request) -> None:
+        pass
 
 
 class _OwnTokens:

@@ -4,39 +4,16 @@ A guess is checked by sampling that position's token as plain decoding would, an
 guesses decide only how many tokens a step yields, and never which.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from plancha.backends.batch import Sample
 from plancha.engine.request import Output, Request
-from plancha.engine.speculation.acceptance import AcceptanceRates, DraftToken
 from plancha.engine.speculation.costs import GuessCosts
-
-logger = logging.getLogger(__name__)
+from plancha.engine.speculation.source import Draft, Offer, Source
 
 # Costs and rates are estimates, so a guess must promise this many times what it costs.
 _MARGIN = 1.2
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    """What the engine would pay for one request's guesses."""
-
-    most: int
-    rates: AcceptanceRates
-    row_price: float  # the chance of being right at which a guess pays for its row
-    second_price: float  # the tokens that plain decoding yields in a second, with the margin
-
-
-class Drafter(Protocol):
-    def propose(
-        self, offers: Mapping[Request, Offer]
-    ) -> Mapping[Request, Sequence[DraftToken]]: ...
-
-    def forget(self, request: Request) -> None:
-        """The request has ended."""
 
 
 @dataclass
@@ -57,39 +34,42 @@ def verify(request: Request, drafts: Sequence[int], samples: Sequence[Sample]) -
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, most: int, *, shares_rates: bool = True) -> None:
-        """Without shared rates, how fast a request goes tells nothing of another's text."""
-        self.stats = SpeculationStats(accepted_at=[0] * most)
-        self._drafter = drafter
-        self._most = most
+    """In each step, a request gets the draft of whichever source promises the most."""
+
+    def __init__(self, *sources: Source) -> None:
+        """The cheapest come first."""
+        self.sources = sources
+        self.stats = SpeculationStats(accepted_at=[0] * max(each.most for each in sources))
         self.costs = GuessCosts()
-        self._general = AcceptanceRates(memory=0.99) if shares_rates else None
-        self._rates: dict[Request, AcceptanceRates] = {}
-        self._guesses: dict[Request, Sequence[DraftToken]] = {}  # of the steps under way
-        self._undraftable: set[Request] = set()
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
         """Guesses for a step in which all the requests are decoding."""
-        for request in requests:
-            if request not in self._rates:
-                self._rates[request] = AcceptanceRates(self._general)
+        for source in self.sources:
+            for request in requests:
+                source.meet(request)
         count = len(requests)
         seconds = self.costs.step_seconds(count)
         if not seconds or (price := _MARGIN * count * self.costs.row_share(count)) >= 1:
             return {}
-        offers = {}
-        for request in requests:
-            most = min(self._most, request.max_length - len(request.tokens) - 1, spare_rows)
-            if most > 0 and request not in self._undraftable:
-                offers[request] = Offer(
-                    most, self._rates[request], price, _MARGIN * count / seconds
+        room = {each: min(each.max_length - len(each.tokens) - 1, spare_rows) for each in requests}
+        best = {request: Draft() for request in requests if room[request] > 0}
+        for source in self.sources:
+            offers = {
+                each: Offer(
+                    min(source.most, room[each]),
+                    source.rates(each),
+                    price,
+                    _MARGIN * count / seconds,
                 )
+                for each, draft in best.items()
+                if source.could_beat(each, draft)
+            }
+            for request, draft in source.draft(offers).items():
+                best[request] = max(best[request], draft, key=lambda each: each.gain)
 
         drafts = {}
-        for request, guesses in self._propose(offers).items():
-            offer, self._guesses[request] = offers[request], guesses
-            worthy = sum(chance > offer.row_price for chance in offer.rates.running(guesses))
-            if tokens := [guess.token for guess in guesses[: min(worthy, offer.most, spare_rows)]]:
+        for request, draft in best.items():
+            if tokens := list(draft.tokens[:spare_rows]):
                 drafts[request] = tokens
                 spare_rows -= len(tokens)
         return drafts
@@ -97,10 +77,8 @@ class Speculator:
     def observe(self, step: Mapping[Request, tuple[int, Sequence[int]]], seconds: float) -> None:
         """Learn from a step, given each request's length before it and the drafts it checked."""
         for request, (start, drafts) in step.items():
-            # The first guess that was not checked is judged too, so that rates can recover.
-            guesses = self._guesses.pop(request, ())
-            for guess, token in zip(guesses, request.tokens[start:], strict=False):
-                self._rates[request].observe(guess.grade, guess.token == token)
+            for source in self.sources:
+                source.observe(request, start)
             if drafts:
                 self.stats.drafts += 1
                 self.stats.drafted += len(drafts)
@@ -109,24 +87,5 @@ class Speculator:
         self.costs.observe(len(step), sum(len(drafts) for _, drafts in step.values()), seconds)
 
     def forget(self, request: Request) -> None:
-        self._undraftable.discard(request)
-        self._guesses.pop(request, None)
-        try:
-            if self._rates.pop(request, None):
-                self._drafter.forget(request)
-        except Exception:
-            logger.exception("The drafter failed on a request that has ended")
-
-    def _propose(self, offers: Mapping[Request, Offer]) -> Mapping[Request, Sequence[DraftToken]]:
-        """A request on which the drafter fails goes on without guesses, to the same answer."""
-        try:
-            return self._drafter.propose(offers)
-        except Exception:
-            if len(offers) <= 1:
-                logger.exception("The drafter failed, so a request goes on without it")
-                self._undraftable |= offers.keys()
-                return {}
-        guesses: dict[Request, Sequence[DraftToken]] = {}
-        for request, offer in offers.items():
-            guesses |= self._propose({request: offer})
-        return guesses
+        for source in self.sources:
+            source.forget(request)

@@ -16,7 +16,8 @@ from plancha.models.vision.siglip import Gemma3Vision, SmolVlmVision
 from plancha.weights.checkpoint import Checkpoint, FolderCheckpoint
 from plancha.weights.config import ModelConfig
 from plancha.weights.mmproj import read_mmproj
-from plancha.weights.vision_files import VisionFiles, find_mmproj, vision_of_folder
+from plancha.weights.side_files import find_side_file
+from plancha.weights.vision_files import VisionFiles, vision_of_folder
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ def _files(checkpoint: Checkpoint, config: ModelConfig) -> VisionFiles | None:
             return None
         media.require("PIL", "seeing images")
         return vision_of_folder(checkpoint)
-    if not (path := find_mmproj(checkpoint)):
+    if not (path := find_side_file(checkpoint, "mmproj")):
         return None
     media.require("PIL", "seeing images")
     return read_mmproj(path, checkpoint.config)

@@ -1,0 +1,66 @@
+"""Drafting a token at a time, for as long as one more is expected to pay."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from plancha.backends.batch import Sample
+from plancha.engine.request import Request
+from plancha.engine.speculation.acceptance import DraftToken, grade_of
+from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.source import Offer
+
+# One step in this many drafts whatever the acceptance rate, as only drafting can measure it.
+TRIAL_STEPS = 64
+
+
+class StepwiseDrafter(ABC):
+    def __init__(self, costs: StepCosts, vocab_size: int) -> None:
+        self.costs = costs
+        self._vocab_size = vocab_size
+        self._calls = 0
+
+    @abstractmethod
+    def _begin(self, offers: Mapping[Request, Offer]) -> dict[Request, Sample]:
+        """The first guess, for those that can have one now."""
+
+    @abstractmethod
+    def _go_on(self, drafts: Mapping[Request, list[DraftToken]]) -> dict[Request, Sample]: ...
+
+    def propose(self, offers: Mapping[Request, Offer]) -> dict[Request, list[DraftToken]]:
+        self._calls += 1
+        wanted = self._worthwhile(offers, dict.fromkeys(offers, 1))
+        if self._calls % TRIAL_STEPS == 0:
+            wanted |= dict.fromkeys(list(offers)[:1])
+        samples = self._begin({each: offers[each] for each in wanted})
+        drafts: dict[Request, list[DraftToken]] = {request: [] for request in samples}
+        while samples:
+            chances = {}
+            for request, sample in samples.items():
+                if 0 <= sample.token < self._vocab_size:
+                    grade = grade_of(math.exp(sample.logprob))
+                    drafts[request].append(DraftToken(sample.token, grade))
+                    if len(drafts[request]) < offers[request].most:
+                        *_, chances[request] = offers[request].rates.running(drafts[request])
+            samples = self._go_on(
+                {each: drafts[each] for each in self._worthwhile(offers, chances)}
+            )
+        return drafts
+
+    def _worthwhile(
+        self, offers: Mapping[Request, Offer], chances: Mapping[Request, float]
+    ) -> dict[Request, None]:
+        """The requests for which one more step of the small model is expected to pay."""
+        gains = {}
+        for request, chance in chances.items():
+            offer = offers[request]
+            # Once its grade is known, a poor token is dropped and costs no row.
+            gain = sum(
+                share * max(0, chance * rate - offer.row_price)
+                for share, rate in offer.rates.outlook()
+            )
+            if (gain := gain - offer.second_price * self.costs.row(len(request.tokens))) > 0:
+                gains[request] = gain
+        price = max((offers[request].second_price for request in gains), default=0)
+        is_paid = sum(gains.values()) > price * (self.costs.first_row - self.costs.further_row)
+        return dict.fromkeys(gains if is_paid else ())

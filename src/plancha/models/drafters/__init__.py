@@ -1,0 +1,1 @@
+"""Networks that guess a model's next tokens, and work in that model's own pages."""
