@@ -425,9 +425,10 @@ NB_MODULE(_native, module) {
              self.attend_heavy_hitters(self.attention(call, out));
            })
       .def("attend_fetched",
-           [](Self self, CallArguments call, CacheArguments sketch, Floats basis, Buffer out) {
+           [](Self self, CallArguments call, CacheArguments sketch, Floats basis,
+              Floats mean_values, Buffer out) {
              self.attend_fetched(self.attention(call, out), self.cache_spec(sketch),
-                                 self.span(basis));
+                                 self.span(basis), self.span(mean_values));
            })
       .def("select",
            [](Self self, std::vector<std::pair<Buffer, Buffer>> buffers) {

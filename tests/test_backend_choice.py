@@ -107,7 +107,7 @@ def test_a_gpu_that_fails_to_start_is_left_with_one_line(
 
 def test_a_draft_model_follows_the_main_one_to_the_cpu(tiny_model, gpu):
     llm = LLM(tiny_model, kv_statistics=True, speculative_config={"model": str(tiny_model)})
-    assert type(engine_of(llm).speculator._drafter._backend) is CpuBackend
+    assert type(engine_of(llm).speculator.sources[-1].drafter._backend) is CpuBackend
 
 
 def test_the_cpus_own_tools_keep_to_it(tiny_model, gpu):

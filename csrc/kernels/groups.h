@@ -21,11 +21,17 @@ struct FloatGroup {
 
   PLANCHA_INLINE void assign(const float* x) { std::memcpy(values, x, sizeof values); }
 
-  template <class Format, int Vectors, int Tokens>
+  // Meanwhile it fetches FetchedBytes from `upcoming`, a little with each pair of columns.
+  template <class Format, int FetchedBytes = 0, int Vectors, int Tokens>
   PLANCHA_INLINE static void accumulate(F32 (&sums)[Tokens][Vectors], const FloatGroup* inputs,
-                                        const typename Format::Block& block, int group, int row) {
+                                        const typename Format::Block& block, int group, int row,
+                                        const std::byte* upcoming = nullptr) {
+    constexpr int kPairBytes = FetchedBytes / (kGroup / 2);
     PLANCHA_UNROLL_TWICE
     for (int pair = 0; pair < kGroup / 2; ++pair) {
+      PLANCHA_UNROLL
+      for (int at = 0; at < kPairBytes; at += 64)
+        __builtin_prefetch(upcoming + pair * kPairBytes + at, 0, 2);
       PLANCHA_UNROLL
       for (int odd = 0; odd < 2; ++odd) {
         F32 weights[Vectors];

@@ -58,7 +58,7 @@ constexpr KvFormat kKvFormats[] = {
     describe_kv<CodedKeys<8>, CodedValues<4>>("K8V4"),
     describe_kv<CodedKeys<4>, CodedValues<4>>("INT4"),
     describe_kv<CodedKeys<4>, CodedValues<4>, true>("INT4_RESIDUAL"),
-    describe_kv<CodedKeys<8>, NoValues>("SKETCH"),
+    describe_kv<CodedKeys<4>, NoValues>("SKETCH"),
 };
 
 extern constinit const Kernels kKernels = {

@@ -68,7 +68,7 @@ PLANCHA_INLINE void finish_tile(const Product& product, const PanelSums* sums, c
 }
 
 // Adds the products of a tile's tokens and some of a panel's groups to their sums.
-template <class Format, class Input, int TileSums, int Tokens>
+template <class Format, class Input, int TileSums, int Tokens, bool IsStream = false>
 [[gnu::noinline]] void add_groups(PanelSums* out, const Input* inputs,
                                   const typename Format::Block* blocks, unsigned groups,
                                   Lookahead& lookahead) {
@@ -88,6 +88,15 @@ template <class Format, class Input, int TileSums, int Tokens>
       PLANCHA_UNROLL
       for (unsigned i = 0; i < kUnrolled; ++i) {
         if (begin + i == groups) break;
+        // A group of floats is so large that fetching one in a burst would stall the arithmetic.
+        if constexpr (IsStream && !Format::kQuantised) {
+          constexpr int kBytes = kGroupBytes<Format> * kVectors / kPanelVectors;
+          Input::template accumulate<Format, kBytes>(
+              sums, inputs + size_t(begin) * Tokens, blocks[begin / Format::kGroups],
+              begin % Format::kGroups, first * kLanes, ahead.next);
+          ahead.next += kBytes;
+          continue;
+        }
         ahead.advance<kLines, kLocality>();
         Input::template accumulate<Format>(
             sums, inputs + size_t(begin + i) * Tokens, blocks[begin / Format::kGroups],
@@ -129,7 +138,7 @@ void multiply_streams(const Product& product, const Group<Format>* inputs, const
     const int chunk = streams == 1 && kPasses == 1 ? groups : kChunk;
     for (int first = 0; first < groups; first += chunk)
       for (int stream = 0; stream < streams; ++stream)
-        add_groups<Format, Input, Input::kTileSums, Tokens>(
+        add_groups<Format, Input, Input::kTileSums, Tokens, true>(
             sums[stream], inputs + first * Tokens,
             blocks_of(panel + stream * panels.distance) + first / Format::kGroups,
             smaller(chunk, groups - first), ahead);

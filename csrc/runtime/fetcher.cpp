@@ -22,12 +22,13 @@ void Fetcher::store(const LayerCache& cache, const Sketch& sketch, const float* 
   cache.encode(kernels_, keys, values, cache.slab(page, 0) + slot * cache.token_bytes(),
                cache.slab_bytes);
   const int dims = cache.head_dim, columns = sketch.cache.head_dim;
-  for (int head = 0; sketch.basis && head < cache.heads; ++head) {
-    float partial[kMaxHeadDim];
-    std::byte token[sizeof partial];
+  for (int head = 0; head < cache.heads; ++head) {
+    float turned[kMaxHeadDim];
+    std::byte token[sizeof turned];
     kernels_.rebase(keys + head * dims, sketch.basis + head * dims * columns, dims, columns,
-                    partial);
-    sketch.cache.format->encode(partial, partial, columns, token);
+                    turned);
+    for (int i = 0; i < columns; ++i) turned[i] -= sketch.cache.mean_keys[head * columns + i];
+    sketch.cache.format->encode(turned, turned, columns, token);
     sketch.cache.format->put(token, columns, slot, sketch.cache.slab(page, head));
   }
 }
@@ -46,18 +47,20 @@ void Fetcher::run(const Batch& batch, const AttentionLayer& layer, const Sketch&
                     index / count, work};
 
     const int tokens = run.end - run.begin;
-    const int exact =
-        sketch.basis ? std::clamp(retention.prompt - first.position, 0, tokens) : tokens;
+    const int exact = std::clamp(retention.prompt - first.position, 0, tokens);
     if (exact) {
       work.chosen.resize(first.position + exact);
       std::iota(work.chosen.begin(), work.chosen.end(), 0);
       attend(task, {run.begin, run.begin + exact});
+      work.sweep.write();
     }
     for (int row = run.begin + exact; row < run.end; ++row) {
       const int keys = batch.tokens[row].position + 1;
       estimate(task, row, keys);
       choose(work, retention, keys);
       attend(task, {row, row + 1});
+      include_rest(task, keys);
+      work.sweep.write();
     }
   });
 }
@@ -148,6 +151,34 @@ void Fetcher::choose(Workspace& work, const Retention& retention, int keys) {
   for (int key = older; key < keys; ++key) chosen.push_back(key);
 }
 
+// It goes by what `estimate` has left in the workspace.
+void Fetcher::include_rest(const Task& task, int keys) {
+  const auto& [layer, sketch, pages, head, work] = task;
+  const int dims = layer.cache.head_dim, segments = ceil_div(keys, kSegmentTokens);
+  if (int(work.chosen.size()) == keys) return;
+  for (int i = 0; i < layer.group(); ++i) {
+    const float* tops = work.tops.data() + i * segments;
+    float* weights = work.weights.data() + size_t(i) * segments * kSegmentTokens;
+    for (int key : work.chosen) weights[key] = 0;
+    float top = *std::max_element(tops, tops + segments), total = 0;
+    for (int first = 0; first < keys; first += kSegmentTokens)
+      total += std::exp(tops[first / kSegmentTokens] - top) *
+               std::reduce(weights + first, weights + std::min(first + kSegmentTokens, keys));
+    // The sketches' scores lack the mean key's, which a format that takes it off also lacks.
+    const float* mean = sketch.cache.mean_keys + head * dims;
+    if (!layer.cache.mean_keys)
+      top += layer.rule.scale *
+             std::inner_product(mean, mean + dims, work.vectors.data() + i * dims, 0.f);
+    float* summary = work.summaries.data();
+    std::fill_n(summary, summary_size(dims), 0.f);
+    for (int dim = 0; dim < dims; ++dim)
+      summary[dim] = total * sketch.mean_values[head * dims + dim];
+    summary[padded(dims)] = top;
+    summary[padded(dims) + 1] = total;
+    work.sweep.include(i, summary);
+  }
+}
+
 // The last row sees all the chosen keys.
 void Fetcher::attend(const Task& task, Range rows) {
   const LayerCache& cache = task.layer.cache;
@@ -171,7 +202,6 @@ void Fetcher::attend(const Task& task, Range rows) {
     }
     work.sweep.attend(segment, first / kSegmentTokens);
   }
-  work.sweep.write();
   bytes_ += int64_t(keys) * token_bytes;
   products_ += int64_t(2 * keys - tokens + 1) * tokens * task.layer.group() * cache.head_dim;
 }

@@ -9,14 +9,18 @@
 
 namespace plancha {
 
-// A few columns of each key, in a basis where those carry most of a score.
+// Each key in 4 bits: less its mean, in a basis that spreads its few large dimensions.
 struct Sketch {
   LayerCache cache;
-  const float* basis;  // [head][dim][column]; if null, the layer fetches every token
+  const float* basis;        // [head][dim][dim]
+  const float* mean_values;  // [head][dim]
 };
 
 // InfiniGen: whole keys and values lie in a slow tier, and a token past the prompt fetches only
 // those that their sketches say will matter. A slab there has each token's bytes together.
+//
+// The others keep the weight that their sketches give them, with the mean value. Were it shared out
+// among the chosen, every head's result would grow, which does more harm than what is left out.
 class Fetcher {
  public:
   Fetcher(const Kernels& kernels, ThreadPool& pool);
@@ -48,6 +52,7 @@ class Fetcher {
   void estimate(const Task& task, int row, int keys);
   static void choose(Workspace& work, const Retention& retention, int keys);
   void attend(const Task& task, Range rows);
+  static void include_rest(const Task& task, int keys);
 
   const Kernels& kernels_;
   ThreadPool& pool_;

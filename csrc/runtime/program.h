@@ -119,8 +119,9 @@ class Program {
   // Each stores the keys and values, and attends under one family of retention policies.
   void attend(const AttentionCall& call, const KeyMasks* unchosen = nullptr);
   void attend_heavy_hitters(const AttentionCall& call);
-  // The call's cache is in the slow tier. With no basis, there are no sketches.
-  void attend_fetched(const AttentionCall& call, CacheSpec sketch, std::span<const float> basis);
+  // The call's cache is in the slow tier.
+  void attend_fetched(const AttentionCall& call, CacheSpec sketch, std::span<const float> basis,
+                      std::span<const float> mean_values);
   // The two halves of sparse attention.
   void choose_keys(const IndexLayer& layer);
   void attend_chosen(const AttentionCall& call);

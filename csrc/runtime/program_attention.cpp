@@ -105,14 +105,15 @@ void Program::attend_heavy_hitters(const AttentionCall& call) {
 }
 
 void Program::attend_fetched(const AttentionCall& call, CacheSpec spec,
-                             std::span<const float> basis) {
+                             std::span<const float> basis, std::span<const float> mean_values) {
   require(call.rule.window == INT32_MAX, "fetching cannot have a window");
   const AttentionLayer layer = admit(call, slow_pages_);
   reads_every_page_ = true;
-  require(basis.empty() || basis.size() == size_t(call.keys.width) * spec.head_dim,
-          "the basis does not fit the layer");
-  const Sketch sketch{locate(pages_, spec, basis.empty() ? 0 : layer.cache.heads),
-                      basis.empty() ? nullptr : basis.data()};
+  const size_t width = call.keys.width;
+  require(spec.head_dim == layer.cache.head_dim && basis.size() == width * spec.head_dim &&
+              spec.mean_keys.size() == width && mean_values.size() == width,
+          "the sketches do not fit the layer");
+  const Sketch sketch{locate(pages_, spec, layer.cache.heads), basis.data(), mean_values.data()};
   unfused_.push_back([=, this](const Step& step, int row) {
     const Token& token = step.batch.tokens[row];
     fetcher_.store(layer.cache, sketch, call.keys[row], call.values[row],

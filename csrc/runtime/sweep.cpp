@@ -40,6 +40,10 @@ void Sweep::attend(const Segment& segment, int index, float* weights, size_t str
     kernels_->merge(summary(merged_, i), summary(last_, i), dims_);
 }
 
+void Sweep::include(int query, const float* other) {
+  kernels_->merge(summary(merged_, query), other, dims_);
+}
+
 void Sweep::write() const {
   for (int i = 0; i < queries(); ++i)
     kernels_->normalise(summary(merged_, i), dims_, layer_->out[row_of(i)] + head_of(i) * dims_);

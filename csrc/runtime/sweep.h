@@ -22,6 +22,8 @@ class Sweep {
   void begin(const AttentionLayer& layer, int head, Range rows, int keys);
   // If there are `weights`, each query's go there, `stride` apart.
   void attend(const Segment& segment, int index, float* weights = nullptr, size_t stride = 0);
+  // Counts further keys, of which a query has only a summary.
+  void include(int query, const float* summary);
   void write() const;
 
   int queries() const { return (rows_.end - rows_.begin) * group_; }

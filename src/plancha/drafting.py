@@ -8,6 +8,7 @@ from plancha.capabilities import FromPolicy
 from plancha.config import Config
 from plancha.engine.engine import Engine
 from plancha.engine.speculation.config import Drafting
+from plancha.engine.speculation.costs import StepCosts
 from plancha.engine.speculation.in_place import BlockDrafter, TokenDrafter
 from plancha.engine.speculation.lookup import ForcedDrafter, NgramDrafter, SuffixDrafter
 from plancha.engine.speculation.source import Drafter, Source
@@ -118,7 +119,11 @@ def open_speculator(
         most = drafting.tokens(method)
         sources.append(Source(drafter, most, shares_rates=is_asked_for, runs_model=True))
     logger.info("Speculation: %s, up to %d tokens", method, drafting.tokens(method))
-    return Speculator(*sources)
+    speculator = Speculator(*sources)
+    if loaded.drafter:  # or a cautious first estimate could keep it from ever drafting
+        costs = StepCosts.measure(loaded.backend, loaded.step_tokens, min(loaded.context, 5))
+        speculator.costs.first_share = costs.further_row / costs.first_row
+    return speculator
 
 
 def _in_place(model: LoadedModel, loaded: LoadedBackend, engine: Engine) -> Drafter | None:

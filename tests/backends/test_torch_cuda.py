@@ -51,7 +51,7 @@ def test_the_defaults_are_vllms(sized, card):
 def test_a_draft_model_fits_in_the_same_share(sized, tiny_model):
     alone = sized().backend.kv_bytes
     engine = sized(speculative_config={"model": str(tiny_model)})
-    draft = engine.speculator._drafter._backend
+    draft = engine.speculator.sources[-1].drafter._backend
     assert draft.device.uses_triton and engine.backend.kv_bytes + draft.kv_bytes < alone - GIB / 5
 
 

@@ -10,7 +10,8 @@ from plancha import LLM, LoRARequest, ModelError, SamplingParams, StructuredOutp
 from plancha.engine.speculation.acceptance import GRADES, DraftToken
 from plancha.engine.speculation.costs import GuessCosts
 from plancha.engine.speculation.lookup import NgramDrafter, SuffixDrafter
-from plancha.engine.speculation.speculator import Offer, Speculator
+from plancha.engine.speculation.source import Offer, Source
+from plancha.engine.speculation.speculator import Speculator
 from plancha.text.dialects import Dialect
 from plancha.text.tools import ReplyForm
 from plancha.weights.settings import Settings
@@ -49,7 +50,7 @@ class Oracle:
 
 
 def with_speculator(llm, drafter, costs=FREE):
-    llm._generator.engine.speculator = Speculator(drafter, 9)
+    llm._generator.engine.speculator = Speculator(Source(drafter, 9, shares_rates=True))
     llm._generator.engine.speculator.costs = costs
     return llm._generator.engine.speculator.stats
 
@@ -121,7 +122,7 @@ def test_it_works_with_an_adapter_and_a_thinking_budget(tiny_model, tmp_path):
         return [(d.parts, d.logprobs) for d in generator.run(choices)], choices[0].request.tokens
 
     expected = answer()
-    generator.engine.speculator = Speculator(Oracle([expected[1]], 0.1), 9)
+    generator.engine.speculator = Speculator(Source(Oracle([expected[1]], 0.1), 9))
     generator.engine.speculator.costs = FREE
     assert answer() == expected
     assert sum(generator.engine.speculator.stats.accepted_at) > 20
@@ -291,7 +292,7 @@ def test_a_draft_model_needs_the_same_vocabulary(small_model, tmp_path):
 
 def test_the_metrics_count_drafts(tiny_model):
     generator = load_generator(tiny_model, speculative_config={"method": "ngram"})
-    generator.engine.speculator._costs = FREE
+    generator.engine.speculator.costs = FREE
     with serving(generator) as url:
         reply = complete(url, {"prompt": "a", "max_tokens": 50, "allowed_token_ids": [9]}).json()
         values = scrape(url)

@@ -29,11 +29,11 @@ def test_the_fit_is_what_numpy_finds():
     model = Layers.random(16)
     found = model.calibration()
     np.testing.assert_allclose(found.mean_keys[0], model.keys.mean(axis=0), atol=1e-4)
-    pairs = [(found.bases[0], hadamard(model.queries)), (found.skews[0, 1], model.queries[:, 3:])]
-    for actual, queries in pairs:
-        singular = np.linalg.svd(queries.reshape(-1, 16), full_matrices=False).Vh
-        np.testing.assert_allclose(np.abs(singular @ actual), np.eye(*actual.shape), atol=1e-3)
-        assert (actual.max(axis=0) == np.abs(actual).max(axis=0)).all()
+    np.testing.assert_allclose(found.mean_values[0], model.values.mean(axis=0), atol=1e-4)
+    basis = found.bases[0]
+    singular = np.linalg.svd(hadamard(model.queries).reshape(-1, 16), full_matrices=False).Vh
+    np.testing.assert_allclose(np.abs(singular @ basis), np.eye(16), atol=1e-3)
+    assert (basis.max(axis=0) == np.abs(basis).max(axis=0)).all()
 
 
 def test_clusters_are_found_even_where_there_are_too_few():
@@ -57,7 +57,7 @@ def test_a_server_s_traffic_gives_what_the_same_text_does(tiny_model, tmp_path):
     ours, theirs = (
         safetensors.numpy.load_file(tmp_path / name) for name in ("from-text", "from-server")
     )
-    for name in ("mean_keys", "centroids", "bases", "skews"):
+    for name in ("mean_keys", "mean_values", "centroids", "bases"):
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
 
 
@@ -84,9 +84,9 @@ def test_a_file_for_another_model_is_refused(tiny_model, deep_calibration):
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
-        ({"version": np.array([2.0], np.float32)}, "later release"),
+        ({"version": np.array([3.0], np.float32)}, "later release"),
         ({"version": None}, "not written by"),
-        ({"skews": None}, "do not fit together"),
+        ({"bases": None}, "do not fit together"),
         ({"bases": np.ones((1, 2, 2), np.float32)}, "numbers are not"),
         ({"mean_keys": np.full((1, 1, 2), np.nan, np.float32)}, "numbers are not"),
     ],
@@ -114,9 +114,10 @@ def test_damage_ends_only_in_clear_errors(tmp_path):
     assert refused > 150
 
 
-def test_version_1_is_read():
-    found = Calibration.read(FIXTURE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_is_read(version):
+    found = Calibration.read(FIXTURE.with_name(f"kv-calibration-v{version}.safetensors"))
     assert found.mean_keys.tolist() == [[[1, 2]]]
+    assert found.mean_values.tolist() == [[[47, 48]]]
     assert found.centroids.ravel().tolist() == list(range(64))
     assert found.bases.tolist() == [[[0, 1], [1, 0]]]
-    assert found.skews.tolist() == [[[[0], [1]]]]

@@ -1,3 +1,5 @@
+import pytest
+
 from plancha.kv.eviction import Eviction
 from tests.support.simulation import PAGE, Simulation, job
 
@@ -62,3 +64,29 @@ def test_a_promised_page_goes_last_until_it_is_fetched_or_the_promise_lapses(mon
         eviction.rest(page, 1)
     eviction.lent.add(1)
     assert [eviction.evict() for _ in range(6)] == [3, 4, 5, 1, 2, 0]
+
+
+def test_a_costly_page_goes_first_once_it_is_overdue():
+    eviction = Eviction(8, resists_scans=False)
+    eviction.add(0, b"costly")
+    eviction.rest(0, 100_000)
+
+    def churn(count):
+        for turn in range(count):
+            eviction.add(1, b"%d of %d" % (turn, count))
+            eviction.rest(1, 0)
+            yield eviction.evict()
+
+    assert list(churn(9)) == [1] * 8 + [0]
+
+
+@pytest.mark.parametrize("pause", [5, 150])
+def test_the_lifespan_follows_the_time_that_pages_take_to_return(pause):
+    eviction = Eviction(40)
+    for page in range(pause):
+        eviction.add(page, bytes([page]))
+    for turn in range(6000):
+        eviction.hold(page := turn % pause)
+        eviction.hit(page)
+        eviction.rest(page, 0)
+    assert eviction.lifespan == pytest.approx(pause, rel=0.25)

@@ -80,9 +80,9 @@ def test_infinigen_reads_its_sketches_and_its_budget(calibration):
     retention = replace(retention_for("infinigen", 0.2, 600), margin=1e9)
     all_logits(backend, list(range(639)), retention=retention)
     step = Batch([Chunk([639], 639, [range(79, 59, -1)], None, retention)], [LogitsRequest(0)])
-    first, _, last = (op.bytes for op in backend.profile(step) if op.name == "attention")
-    token_bytes, sketch_bytes = 8 + 4 * 32, 8 + 8
-    assert (first, last) == (2 * 640 * token_bytes, 2 * (128 * token_bytes + 640 * sketch_bytes))
+    read = {op.bytes for op in backend.profile(step) if op.name == "attention"}
+    token_bytes, sketch_bytes = 8 + 4 * 32, 8 + 16
+    assert read == {2 * (128 * token_bytes + 640 * sketch_bytes)}
 
 
 def held_at_each_step(engine, *requests):

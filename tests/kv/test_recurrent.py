@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, LoRARequest, ModelError, SamplingParams
+from plancha.engine.speculation.source import Source
 from plancha.engine.speculation.speculator import Speculator
 from tests.engine.test_invariance import params, prompts
 from tests.engine.test_speculation import FREE, Oracle, full_texts, with_speculator
@@ -132,7 +133,7 @@ def test_wrong_guesses_leave_no_trace(folder, errors, options):
 def test_a_recurrent_model_drafts_for_itself_without_a_fault(folder):
     llm = LLM(folder, speculative_config={"model": str(folder), "num_speculative_tokens": 4})
     engine = llm._generator.engine
-    engine.speculator = Speculator(engine.speculator._drafter, 4)
+    engine.speculator = Speculator(Source(engine.speculator.sources[-1].drafter, 4))
     engine.speculator.costs = FREE
     assert ask(llm, random_tokens(90))[0].logprobs == uncached(folder, random_tokens(90))
     stats = engine.speculator.stats

@@ -10,7 +10,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.agents import agent
 from tests.support.loading import load_generator
+from tests.support.mcp_servers import harbour
 from tests.support.models import byte_ids
+from tests.support.puppet import call, in_order, puppet
 from tests.support.scripted import scripted_generator
 from tests.support.servers import free_port, offering, serving
 from tests.support.vision import encoded, picture
@@ -275,3 +277,26 @@ def test_an_attached_image_goes_with_its_message_and_is_kept(page, tiny_seer):
         assert generator.engine.sight.encoded == 1
         page.reload()
         expect(page.locator(".turn img")).to_have_count(1)
+
+
+def test_a_tool_runs_only_once_it_is_allowed(page, tmp_path):
+    with harbour(tmp_path) as tools, puppet(mcp_servers_config=tools.file) as model:
+        model.says(
+            call("tide", port=MARKUP), "At five past two.", call("book", berth=3), "Very well."
+        )
+        page.goto(model.url)
+        page.get_by_label("hasty").check()
+        say(page, "When is high tide?")
+        expect(page.locator(".call")).to_contain_text(MARKUP)
+        page.reload()
+        expect(button(page, "Allow")).to_be_visible()
+        assert tools.names == []
+        button(page, "Allow").click()
+        expect(answer(page)).to_have_text("At five past two.")
+        expect(page.locator(".call")).to_contain_text("is at 14:05")
+        say(page, "Book a berth.")
+        button(page, "Deny").click()
+        expect(answer(page)).to_have_text("Very well.")
+        assert tools.names == ["tide"] and in_order(
+            model.prompt, "14:05", "Book a", "did not allow"
+        )

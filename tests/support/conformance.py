@@ -658,7 +658,7 @@ def attend_over_codes(subject, name, dim):
     stated = Layers(*(x.float().numpy() for x in inputs), sinks.numpy())
     calibration = None
     if KV_FORMATS[name].calibration:
-        shapes = (1, 2, dim), (1, 2, 2, CENTROIDS, dim), (1, dim, dim), (1, 2, dim, 1)
+        shapes = (1, 2, dim), (1, 2, dim), (1, 2, 2, CENTROIDS, dim), (1, dim, dim)
         calibration = Calibration(*(numbers(*shape).float().numpy() for shape in shapes))
     state = AttentionState(2, dim, dim**-0.5, None, held(sinks))
     compute = lambda ops, *inputs: ops.attend(*inputs, state)  # noqa: E731

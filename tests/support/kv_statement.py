@@ -117,14 +117,15 @@ class HeavyHitters(Everything):
 
 
 class InfiniGen(Everything):
-    def __init__(self, retention, keys, skew):
-        self.rule, self.skew, self.sketches = retention, skew, rounded(keys @ skew, 8)
+    def __init__(self, retention, keys, turn):
+        """The keys have had their mean taken off."""
+        self.rule, self.turn, self.sketches = retention, turn, rounded(keys @ turn, 4)
 
     def seen(self, position, queries):
         rule, older = self.rule, max(0, position + 1 - self.rule.recent)
         if position < rule.prompt:
             return np.arange(position + 1)
-        scores = queries @ self.skew @ self.sketches[: position + 1].T
+        scores = queries @ self.turn @ self.sketches[: position + 1].T
         gaps = (scores.max(axis=1, keepdims=True) - scores).min(axis=0)[:older]
         most = max(rule.chosen, int(rule.share * (position + 1)) - rule.recent)
         best = [key for key in np.argsort(gaps)[:most] if gaps[key] <= rule.margin]
@@ -202,13 +203,20 @@ class Layers:
         grouped = self.queries.astype(np.float64).reshape(tokens, heads, -1, dim) * dim**-0.5
         out = np.empty_like(grouped)
         for head in range(heads):
-            skew = calibration and calibration.skews[-1, head]
-            rule = POLICIES[policy](retention, keys=self.keys[:, head], skew=skew)
+            mean = calibration.mean_keys[-1, head] if calibration else 0
+            turn = hadamard(np.eye(dim))
+            turn = turn @ calibration.bases[-1] if name == "int4-hessian" else turn
+            rule = POLICIES[policy](retention, keys=self.keys[:, head] - mean, turn=turn)
             sinks = -np.inf if self.sinks is None else self.sinks.reshape(heads, -1, 1)[head]
             for position, queries in enumerate(grouped[:, head]):
                 seen = rule.seen(position, queries)
                 seen = seen[seen > position - (self.window or tokens)]
-                weights = softmax(queries @ keys[seen, head].T, sinks)
+                scores, stored = queries @ keys[seen, head].T, values[seen, head]
+                if policy == "infinigen":  # the rest count by their sketches, with the mean value
+                    rest = np.delete(rule.sketches[: position + 1], seen, axis=0) @ turn.T + mean
+                    scores = np.hstack([scores, queries @ rest.T])
+                    stored = np.vstack([stored, *[calibration.mean_values[-1, head]] * len(rest)])
+                weights = softmax(scores, sinks)
                 rule.note(position, weights)
-                out[position, head] = weights @ values[seen, head]
+                out[position, head] = weights @ stored
         return out.reshape(self.queries.shape)

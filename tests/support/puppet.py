@@ -28,7 +28,8 @@ class Puppet:
         add, run = self._engine.add, self._engine.backend.run
 
         def script_and_add(request):
-            self.request, self._engine.backend.script = request, [*byte_ids(self._text), 1]
+            text = self._texts.pop(0) if len(self._texts) > 1 else self._texts[0]
+            self.request, self._engine.backend.script = request, [*byte_ids(text), 1]
             self.was_allowed = True
             add(request)
 
@@ -44,8 +45,9 @@ class Puppet:
 
         self._engine.add, self._engine.backend.run = script_and_add, run_and_check
 
-    def says(self, text):
-        self._text = text
+    def says(self, *texts):
+        """Each in turn, and then the last for ever."""
+        self._texts = list(texts)
 
     @property
     def prompt(self):

@@ -29,6 +29,7 @@ from plancha.weights.gguf_file import read_gguf
 from tests.support.agents import FUNCTION, QUESTION
 from tests.support.architectures import ARCHITECTURES, YARN, write_architecture
 from tests.support.backends import native
+from tests.support.drafters import assert_has_mtp, write_with_mtp
 from tests.support.encoders import TEXTS, vectors, write_encoder
 from tests.support.logits import all_logits, open_model, reference
 from tests.support.models import (
@@ -151,6 +152,16 @@ def test_a_converted_architecture_matches_transformers(convert, tmp_path, name, 
     options = [*options, *as_published(folder, name)]
     for model in (convert(folder, tmp_path / "model.gguf", options=options), folder):
         assert_matches_transformers(LLM(model), theirs, [random_tokens(330)])
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen4_moe", "glm4_moe_lite"])
+def test_a_converted_mtp_head_matches_transformers(convert, tmp_path, monkeypatch, name):
+    monkeypatch.delenv("PLANCHA_NO_SPECULATION", raising=False)
+    theirs = write_with_mtp(folder := tmp_path / "model", name)
+    as_published(folder, name)
+    assert_has_mtp(convert(folder, tmp_path / "whole.gguf"), *theirs)
+    convert(folder, tmp_path / "mtp-apart-F32.gguf", options=["--mtp"])
+    assert_has_mtp(convert(folder, tmp_path / "apart-F32.gguf", options=["--no-mtp"]), *theirs)
 
 
 @pytest.mark.parametrize("name", TOWERS)

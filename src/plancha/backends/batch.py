@@ -22,7 +22,8 @@ class Retention(Protocol):
     - h2o: itself and what is kept, which is the `recent` tokens before it and the `chosen` others
       that have had the most attention. Pages then hold slots, and not positions.
     - infinigen: the `recent` tokens up to itself, and others that seem to score within `margin` of
-      the best. There are at most `chosen` of those, or as many as make up `share` of all.
+      the best. There are at most `chosen` of those, or as many as make up `share` of all. The rest
+      count with the scores that they seem to have, and with the mean value.
     """
 
     @property

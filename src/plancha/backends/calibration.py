@@ -8,8 +8,9 @@ import numpy as np
 from plancha.errors import ModelError, first_line
 from plancha.weights.formats import Floats
 from plancha.weights.safetensors_file import read_safetensors, safetensors_bytes
+from plancha.weights.tensor import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CENTROIDS = 16  # the native kernels are built for so many
 
 _MAX_HADAMARD_ORDER = 128
@@ -28,24 +29,19 @@ def hadamard_matrix(head_dim: int) -> Floats:
     return np.kron(np.eye(head_dim // order), block / order**0.5).astype(np.float32)
 
 
-def sketch_columns(head_dim: int) -> int:
-    return -(-head_dim // 4)
-
-
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """All is taken after RoPE. A poor fit costs accuracy in rounding, and nothing else."""
 
     mean_keys: Floats  # [layer, head, dim]
+    mean_values: Floats
     centroids: Floats  # [layer, head, key or value, centroid, dim]
     bases: Floats  # [layer, dim, dim]: the eigenvectors of all queries, after the Hadamard matrix
-    skews: Floats  # [layer, head, dim, column]: the leading eigenvectors of a head's queries
 
     def of_heads(self, heads: range) -> "Calibration":
-        mean_keys, centroids, skews = (
-            each[:, heads] for each in (self.mean_keys, self.centroids, self.skews)
-        )
-        return Calibration(mean_keys, centroids, self.bases, skews)
+        parts = self.mean_keys, self.mean_values, self.centroids
+        mean_keys, mean_values, centroids = (each[:, heads] for each in parts)
+        return Calibration(mean_keys, mean_values, centroids, self.bases)
 
     def check_heads(self, heads: int, dim: int) -> None:
         if self.mean_keys.shape[1:] != (heads, dim):
@@ -66,7 +62,9 @@ class Calibration:
                 raise ModelError(f"{path} was not written by `plancha kv calibrate`")
             if tensors["version"].values()[0] > FORMAT_VERSION:
                 raise ModelError(f"{path} is from a later release of Plancha")
-            shapes = {name: tensor.shape for name, tensor in tensors.items() if name != "version"}
+            if tensors.pop("version").values()[0] < 2:
+                _upgrade(tensors)
+            shapes = {name: tensor.shape for name, tensor in tensors.items()}
             size = shapes.get("mean_keys", ())
             if len(size) != 3 or 0 in size or shapes != _shapes(*size):
                 raise ModelError(f"{path} is damaged: its tensors do not fit together")
@@ -74,17 +72,26 @@ class Calibration:
         except OSError as error:
             raise ModelError(f"cannot read the calibration: {first_line(error)}") from error
         is_finite = all(np.isfinite(array).all() for array in vars(found).values())
-        if not (is_finite and _is_orthonormal(found.bases) and _is_orthonormal(found.skews)):
+        if not (is_finite and _is_orthonormal(found.bases)):
             raise ModelError(f"{path} is damaged: its numbers are not those of a calibration")
         return found
+
+
+def _upgrade(tensors: dict[str, Tensor]) -> None:
+    """Version 1 has `skews`, which are of no use now. Its centroids stand in for mean values."""
+    tensors.pop("skews", None)
+    if (centroids := tensors.get("centroids")) and len(centroids.shape) == 5 and centroids.nbytes:
+        with np.errstate(all="ignore"):
+            means = centroids.values()[:, :, -1].mean(axis=2)
+        tensors["mean_values"] = Tensor.holding("mean_values", means)
 
 
 def _shapes(layers: int, heads: int, dim: int) -> dict[str, tuple[int, ...]]:
     return {
         "mean_keys": (layers, heads, dim),
+        "mean_values": (layers, heads, dim),
         "centroids": (layers, heads, 2, CENTROIDS, dim),
         "bases": (layers, dim, dim),
-        "skews": (layers, heads, dim, sketch_columns(dim)),
     }
 
 

@@ -114,6 +114,7 @@ def method(text: str) -> str:
 @click.option(
     "--output", default=256, type=click.IntRange(1, 4096), help="Tokens that follow a prompt."
 )
+@click.option("--trials", default=1, type=click.IntRange(1, 64), help="Each plants 8 other facts.")
 @click.option(
     "--rate",
     "rates",
@@ -149,6 +150,7 @@ def compare(
     methods: tuple[str, ...],
     contexts: tuple[int, ...],
     output: int,
+    trials: int,
     rates: tuple[float, ...],
     requests: int,
     memory: int | None,
@@ -184,8 +186,13 @@ def compare(
     if len(tokens) < (needed := scored + MIN_TOKENS * must_fit):
         raise PlanchaError(f"{text} has {len(tokens)} tokens, and this needs {needed}")
     encode = partial(generator.tokenizer.encode, add_special_tokens=False)
-    tests = [RecallTest.of(tokens, encode, context, output) for context in sorted(set(contexts))]
-    if (length := len(tests[-1].tokens)) > (limit := generator.engine.max_model_len):
+    tests = [
+        [RecallTest.of(tokens, encode, context, output, seed) for seed in range(trials)]
+        for context in sorted(set(contexts))
+    ]
+    if (length := max(len(each.tokens) for each in tests[-1])) > (
+        limit := generator.engine.max_model_len
+    ):
         raise PlanchaError(f"with its questions that is {length} tokens, and the limit is {limit}")
 
     backend = cast(CpuBackend, generator.engine.backend)

@@ -58,7 +58,7 @@ _LISTENING = {
     *("enable_request_id_headers", "enable_dev_routes", "enable_log_requests", "uvicorn_log_level"),
     *("allow_runtime_lora_updating", "enable_responses_store", "enable_tokenizer_info_endpoint"),
     *("keep_alive", "uds", "handover_socket", "keys_file", "share_prefix_cache"),
-    *("log_format", "otlp_traces_endpoint", "max_audio_bytes"),
+    *("log_format", "otlp_traces_endpoint", "max_audio_bytes", "mcp_servers_config"),
 }
 # Those that are the process's, and so cannot differ from model to model.
 PROCESS_FIELDS = _LISTENING | {"threads", "download_dir", "memory_budget", "models_dir"}

@@ -92,7 +92,7 @@ class Request(Sequence):
     def guess_request(self, row: int, drafts: abc.Sequence[int]) -> LogitsRequest:
         """For a drafter's logits after some drafts. The same rules and seed make it agree most."""
         mask = self.constraint.allowed() if self.constraint and not drafts else b""
-        return replace(self._next_token(row, mask, drafts), logprobs=0, named=())
+        return replace(self._next_token(row, mask, drafts), logprobs=2, named=())
 
     def accept(self, position: int, sample: Sample) -> "Output | None":
         """Take the sample that decides a position, and return what the caller should hear of it."""

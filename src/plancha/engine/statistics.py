@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from plancha.backends.calibration import CENTROIDS, Calibration, hadamard_matrix, sketch_columns
+from plancha.backends.calibration import CENTROIDS, Calibration, hadamard_matrix
 from plancha.errors import RequestError
 from plancha.weights.formats import Floats
 
@@ -26,7 +26,7 @@ class Statistics:
         self._lock = threading.Lock()
         self._rng = np.random.default_rng(0)
         self._moments: NDArray[np.float64] = np.zeros(())
-        self._key_sums: NDArray[np.float64] = np.zeros(())
+        self._sums: NDArray[np.float64] = np.zeros(())  # [key or value, layer, head, dim]
         self._samples: list[Floats] = []  # each is [key or value, layer, head, dim]
 
     def observe(self, queries: Floats, keys: Floats, values: Floats) -> None:
@@ -38,7 +38,7 @@ class Statistics:
         grouped = grouped.reshape(layers, heads, -1, dim)
         with self._lock:
             self._moments = self._moments + grouped.swapaxes(-1, -2) @ grouped.astype(np.float64)
-            self._key_sums = self._key_sums + keys.sum(axis=1, dtype=np.float64)
+            self._sums = self._sums + [x.sum(axis=1, dtype=np.float64) for x in (keys, values)]
             for token in range(tokens):  # every token so far has the same chance of being kept
                 self.tokens += 1
                 at = self.tokens - 1 if self.tokens <= _SAMPLES else self._rng.integers(self.tokens)
@@ -47,11 +47,11 @@ class Statistics:
 
     def fit(self, advance: Callable[[int], None] = lambda layers: None) -> Calibration:
         with self._lock:
-            tokens, moments, key_sums = self.tokens, self._moments, self._key_sums
+            tokens, moments, sums = self.tokens, self._moments, self._sums
             samples = self._samples.copy()
         if tokens < MIN_TOKENS:
             raise RequestError(f"calibrating needs {MIN_TOKENS} tokens, and there are {tokens}")
-        layers, heads, dim = key_sums.shape
+        _, layers, heads, dim = sums.shape
         centroids = np.empty((layers, heads, 2, CENTROIDS, dim), np.float32)
         for layer in range(layers):
             for side in range(2):
@@ -62,10 +62,10 @@ class Statistics:
             advance(1)
         turn = hadamard_matrix(dim)
         return Calibration(
-            mean_keys=(key_sums / tokens).astype(np.float32),
+            mean_keys=(sums[0] / tokens).astype(np.float32),
+            mean_values=(sums[1] / tokens).astype(np.float32),
             centroids=centroids,
             bases=_eigenvectors(turn @ moments.sum(axis=1) @ turn),
-            skews=_eigenvectors(moments)[..., : sketch_columns(dim)],
         )
 
 

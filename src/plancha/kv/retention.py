@@ -11,8 +11,8 @@ USUAL_SHARE = 0.2
 # A share of a short prompt would leave nothing to attend to.
 MIN_BUDGET = 64
 # InfiniGen passes over keys that score this much less than the best.
-_MARGIN = 5.0
-# Its sketches cannot tell neighbouring positions apart, so the nearest are always fetched.
+_MARGIN = 7.0
+# Nearly every head attends to the nearest tokens, so they are always fetched.
 _ALWAYS_FETCHED = 16
 
 

@@ -147,6 +147,10 @@ class ServerConfig(PartConfig):
         page="batches.md",
     )
 
+    mcp_servers_config: str | None = flag(
+        None, "MCP servers whose tools this one may run.", metavar="FILE", page="mcp.md"
+    )
+
     max_num_queued_reqs: int = flag(
         4096, "Sequences waiting and running, beyond which requests get a 503.", rule=whole(1)
     )

@@ -26,6 +26,10 @@ class UnavailableError(PlanchaError):
     """The request is sound, and may succeed later or elsewhere."""
 
 
+class ToolServerError(PlanchaError):
+    """An MCP server has failed. Clients do not retry its status, so no call is made twice."""
+
+
 class RateLimitError(PlanchaError):
     """A key is over a limit of its own."""
 
@@ -49,6 +53,8 @@ def openai_error(error: Exception) -> tuple[int, Json]:
             code, kind, param = 400, "BadRequestError", getattr(error, "param", None)
         case RateLimitError():
             code, kind = 429, "RateLimitError"
+        case ToolServerError():
+            code, kind = 424, "FailedDependencyError"
         case UnavailableError():
             code, kind = 503, "ServiceUnavailableError"
         case ValidationError():

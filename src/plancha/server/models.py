@@ -11,12 +11,14 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from plancha.errors import PlanchaError, RequestError, brief
+from plancha.files import user_path
 from plancha.models import is_encoder, transcribes
 from plancha.runtime import Runtime
 from plancha.server.accounts import Accounts
 from plancha.server.config import ServerConfig
 from plancha.server.errors import Json, NotFoundError
 from plancha.server.helpers import Helpers
+from plancha.server.mcp.host import McpHost
 from plancha.server.offers import Offer
 from plancha.server.reporter import Reporter
 from plancha.server.request_record import current
@@ -59,6 +61,8 @@ class Models:
         self.reporter = Reporter(options, self.accounts)
         self.retired = asyncio.Event()  # once new connections are left to another process
         self.responses = ResponseStore() if options.enable_responses_store else None
+        path = options.mcp_servers_config
+        self.mcp = McpHost(user_path(path)) if path else None
         self.residency = Residency(runtime, budget, self._serve)
         self.live = 0  # requests that hold a model, or wait for one, other than those of batches
         self._helpers = Helpers(lambda: any(each.runner.unfinished for each in self.services))
@@ -108,6 +112,8 @@ class Models:
         try:
             yield
         finally:
+            if self.mcp:
+                await self.mcp.close()
             await self.residency.stop()
             await asyncio.to_thread(self.reporter.close)
 

@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 from plancha.errors import RequestError, brief
 from plancha.server.bodies import Bodies, parse_json
 from plancha.server.errors import Json
+from plancha.server.mcp.host import McpHost
+from plancha.server.mcp.routing import tool_loop
 from plancha.server.models import Found, Models
 from plancha.server.protocols import (
     anthropic,
@@ -134,7 +136,11 @@ async def find_model(models: Models, path: str, values: Json) -> Found:
     return found
 
 
-def prepare(service: Service, path: str, values: Json) -> Reply | Response:
+def prepare(
+    service: Service, path: str, values: Json, mcp: McpHost | None = None
+) -> Reply | Response:
+    if mcp and (loop := tool_loop(mcp, service, path, values)):
+        return loop
     route = _route(path, values, service.generator)
     result = route.handler(service, route.body.parse(values))
     if isinstance(result, Reply):
@@ -187,7 +193,7 @@ class Post:
         service = await held.enter_async_context(models.use(slot))
         # Held while it is prepared, so that a flood cannot pile up before the queue.
         with service.runner.room_for(1):
-            result = await models.aside(prepare, service, path, values)
+            result = await models.aside(prepare, service, path, values, models.mcp)
         return Answer(result) if isinstance(result, Reply) else result
 
     async def _load_or_unload(self, found: Found) -> Response:

@@ -11,10 +11,16 @@ from starlette.exceptions import HTTPException
 
 from plancha.errors import PlanchaError, PromptTooLongError
 from plancha.server.accounts import Account, Usage
-from plancha.server.errors import RateLimitError, UnavailableError, openai_error
+from plancha.server.errors import RateLimitError, ToolServerError, UnavailableError, openai_error
 
 # Their messages never quote a prompt. Others may, so only the field to blame is told.
-_TOLD_IN_FULL = (HTTPException, PromptTooLongError, RateLimitError, UnavailableError)
+_TOLD_IN_FULL = (
+    HTTPException,
+    PromptTooLongError,
+    RateLimitError,
+    ToolServerError,
+    UnavailableError,
+)
 CLIENT_LEFT = 499  # as in nginx
 
 

@@ -37,6 +37,9 @@ def add_routes(app: FastAPI, models: Models, bodies: Bodies) -> None:
         descriptions["/tokenizer_info"] = tokens.tokenizer_info
     gets: dict[str, Callable[[], Json]] = {
         "/version": cache(lambda: {"version": metadata.version("plancha")}),
+        "/v1/mcp_servers": lambda: {
+            "data": [*models.mcp.servers.permitted()] if models.mcp else []
+        },
         "/load": lambda: {"server_load": models.admitted},
         "/openapi.json": cache(
             lambda: _describe(posts, ["/v1/models", *gets, *descriptions, "/health", "/metrics"])

@@ -32,6 +32,7 @@ _FEW_TOKENS = 256
 _RETRY_SECONDS = 1
 READ = ["GET", "HEAD"]
 LINES_TYPE = "application/x-ndjson"
+_EVENTS_TYPE = "text/event-stream; charset=utf-8"
 _TGI_PATHS = ("/", "/embed", "/generate", "/generate_stream", "/predict")
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -105,9 +106,7 @@ class Answer(Response):
                 await emit(b": keep-alive\n\n")
 
         reply, ending = self._reply, b""
-        kind = LINES_TYPE if reply.streams_lines else "text/event-stream; charset=utf-8"
-        headers = [(b"content-type", kind.encode()), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await start_stream(send, LINES_TYPE if reply.streams_lines else _EVENTS_TYPE)
         pinging = asyncio.create_task(keep_alive(reply.service.options.sse_keep_alive_interval))
         try:
             async with aclosing(reply.deltas()) as stream:
@@ -132,11 +131,18 @@ class Answer(Response):
     def _frames(self, events: Iterable[Json]) -> bytes:
         if self._reply.streams_lines:
             return b"".join(map(json_line, events))
-        is_named = self._reply.names_events
-        return "".join(
-            (f"event: {event['type']}\n" if is_named else "") + f"data: {_to_json(event)}\n\n"
-            for event in events
-        ).encode()
+        if self._reply.names_events:
+            return named_events(events)
+        return "".join(f"data: {_to_json(event)}\n\n" for event in events).encode()
+
+
+async def start_stream(send: Send, kind: str = _EVENTS_TYPE) -> None:
+    headers = [(b"content-type", kind.encode()), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+def named_events(events: Iterable[Json]) -> bytes:
+    return "".join(f"event: {x['type']}\ndata: {_to_json(x)}\n\n" for x in events).encode()
 
 
 async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -75,6 +75,17 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def defuse(self, text: str) -> str:
+        """Untrusted text, with a zero-width space inside whatever would be read as a marker."""
+        return self._markers.sub("\\g<0>\u200b", text)
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """It matches only a marker's first character, so that overlapping ones are all found."""
+        added = (each for each in self._added.values() if each.content[1:].strip())
+        texts = [each.content for each in added if each.special or each.content[0] in "<["]
+        return re.compile(f"(?={'|'.join(map(re.escape, texts)) or '(?!)'}).", re.DOTALL)
+
     def first_tokens(self, text: str, count: int) -> str:
         """The start of a text that has so many tokens."""
         self.encode(text)  # to refuse what is not Unicode

@@ -62,7 +62,7 @@ def calibrate(engine: Engine, tokens: Sequence[int], context: int) -> Calibratio
 class Comparison:
     """Measures KV methods against the first one that it is given, which is the baseline."""
 
-    tests: Sequence[RecallTest]
+    tests: Sequence[Sequence[RecallTest]]  # for each context; the further ones add only to recall
     rates: Sequence[float]
     requests: int
     memory: int
@@ -71,8 +71,9 @@ class Comparison:
     def measure(self, method: str, engine: Engine) -> Iterator[Json]:
         page_bytes = cast(CpuBackend, engine.backend).page_bytes
         pages = self.memory // page_bytes
-        for test in self.tests:
+        for test, *further in self.tests:
             measured = run_recall(engine, test)
+            recalls = [measured.recall, *(run_recall(engine, each).recall for each in further)]
             expected, read = self._expected.setdefault(
                 test.prompt, (measured.logprobs, measured.read_bytes)
             )
@@ -88,7 +89,7 @@ class Comparison:
                 "read_share": measured.read_bytes / read,
                 "kl": kl,
                 "agreement": agreement,
-                "recall": measured.recall,
+                "recall": statistics.mean(recalls),
                 "loads": [self._load(engine, test, pages, rate) for rate in rates],
             }
 

@@ -33,9 +33,14 @@ class RecallTest:
 
     @classmethod
     def of(
-        cls, text: Sequence[int], encode: Callable[[str], list[int]], prompt: int, output: int
+        cls,
+        text: Sequence[int],
+        encode: Callable[[str], list[int]],
+        prompt: int,
+        output: int,
+        seed: int = 0,
     ) -> "RecallTest":
-        rng = random.Random(0)
+        rng = random.Random(seed)
         leads = [encode(f"\nThe secret code of the {door} door is") for door in _DOORS]
         codes = [encode(f" {rng.randrange(10_000, 100_000)}") for _ in _DOORS]
         facts = [lead + code + encode(".\n") for lead, code in zip(leads, codes, strict=True)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plancha._native import LEDGER_BYTES, kept_rows_bytes, slab_bytes
-from plancha.backends.calibration import hadamard_matrix, hadamard_order, sketch_columns
+from plancha.backends.calibration import hadamard_matrix, hadamard_order
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.graph.layer_groups import layer_groups
 from plancha.graph.nodes import (
@@ -26,8 +26,6 @@ from plancha.graph.nodes import (
 from plancha.weights.formats import Floats
 
 _NOTHING = np.empty(0, np.float32)
-# A sketch predicts poorly in the first layers, whose attention is spread widely.
-_UNSKETCHED_LAYERS = 2
 
 
 class CacheSpec(NamedTuple):
@@ -41,11 +39,19 @@ class CacheSpec(NamedTuple):
     centroids: Floats = _NOTHING
 
 
+class Sketch(NamedTuple):
+    """As in csrc/runtime/fetcher.h."""
+
+    cache: CacheSpec
+    basis: Floats
+    mean_values: Floats
+
+
 @dataclass(eq=False)
 class PagedAttend(Attend):
     cache: CacheSpec
     evicts: bool  # under h2o
-    sketch: tuple[CacheSpec, Floats] | None  # under infinigen: the sketches, and their basis
+    sketch: Sketch | None  # under infinigen
 
 
 @dataclass(eq=False)
@@ -216,16 +222,13 @@ class KvPlan:
         offset = page.allot(node.state.kv_heads, slab)
         return CacheSpec(form.kernel, dim, group, offset, mean, centroids)
 
-    def _allot_sketch(
-        self, node: Attend, fitted: dict[str, Floats]
-    ) -> tuple[CacheSpec, Floats] | None:
+    def _allot_sketch(self, node: Attend, fitted: dict[str, Floats]) -> Sketch | None:
         if self._layout.policy != "infinigen":
             return None
-        columns, is_sketched = sketch_columns(node.state.head_dim), node.layer >= _UNSKETCHED_LAYERS
-        # Unsketched layers take a place too, so that a page is never empty.
-        heads = node.state.kv_heads if is_sketched else 1
-        offset = self._pages[0].allot(heads, slab_bytes("SKETCH", columns))
-        return CacheSpec("SKETCH", columns, 0, offset), fitted["skews"] if is_sketched else _NOTHING
+        dim = node.state.head_dim
+        offset = self._pages[0].allot(node.state.kv_heads, slab_bytes("SKETCH", dim))
+        cache = CacheSpec("SKETCH", dim, 0, offset, fitted["sketch mean"])
+        return Sketch(cache, fitted["sketch basis"], fitted["mean value"])
 
     def _calibration(self, node: Attend | AttendAgain) -> dict[str, Floats]:
         """The layer's, for keys as the kernels will see them."""
@@ -236,10 +239,13 @@ class KvPlan:
         # In float64, so that the order in which BLAS adds all but never shows.
         turn = hadamard_matrix(dim).astype(np.float64) if form.is_rotated else np.eye(dim)
         key_turn = turn @ found.bases[layer] if form.calibration == "basis" else turn
+        sketch_turn = np.eye(dim) if form.is_rotated else hadamard_matrix(dim).astype(np.float64)
         parts = {
             "mean": found.mean_keys[layer] @ turn,
+            "mean value": found.mean_values[layer] @ turn,
             "centroids": found.centroids[layer] @ turn,
             "basis": found.bases[layer],
-            "skews": key_turn.T @ found.skews[layer],
+            "sketch mean": found.mean_keys[layer] @ key_turn @ sketch_turn,
+            "sketch basis": np.stack([sketch_turn] * node.attention.kv_heads),
         }
         return {name: part.astype(np.float32).ravel() for name, part in parts.items()}

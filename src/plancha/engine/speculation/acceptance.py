@@ -18,7 +18,10 @@ def grade_of(probability: float) -> int:
 class AcceptanceRates:
     """The recent acceptance rate of each grade. A request's may start from that of all."""
 
-    def __init__(self, general: "AcceptanceRates | None" = None, memory: float = 0.9) -> None:
+    def __init__(
+        self, general: "AcceptanceRates | None" = None, memory: float = 0.9, least_prior: float = 0
+    ) -> None:
+        self._least_prior = least_prior
         self._general = general
         self._memory = memory
         self._hits = [0.0] * GRADES
@@ -26,7 +29,8 @@ class AcceptanceRates:
         self._recent = [0.0] * GRADES  # how often each has come up lately
 
     def chance(self, grade: int) -> float:
-        prior = self._general.chance(grade) if self._general else (grade + 1) / (GRADES + 1)
+        prior = self._least_prior + (1 - self._least_prior) * (grade + 1) / (GRADES + 1)
+        prior = self._general.chance(grade) if self._general else prior
         return (self._hits[grade] + 3 * prior) / (self._tries[grade] + 3)
 
     def outlook(self) -> list[tuple[float, float]]:

@@ -31,13 +31,14 @@ class GuessCosts:
         # For steps of about the same size: guesses, and the plain steps' worth that they took.
         self._seen: dict[int, tuple[float, float]] = {}
         self.token_seconds = math.inf  # of a prompt's token
+        self.first_share = 1.0  # for one request, if that has been measured
 
     def step_seconds(self, rows: int) -> float | None:
         return self._plain.get(rows)
 
     def row_share(self, rows: int) -> float:
         """Of a step without guesses. It starts as if reading the weights cost two rows."""
-        prior = min(1 / (rows + 2), self.token_seconds / self._plain[rows])
+        prior = min(1 / (rows + 2), self.first_share, self.token_seconds / self._plain[rows])
         guesses, excess = self._seen.get(rows.bit_length(), (0, 0))
         return max(0, excess + _PRIOR_ROWS * prior) / (guesses + _PRIOR_ROWS)
 
@@ -86,7 +87,8 @@ class StepCosts:
 
         rows = min(12, max_tokens, context)
         far = min(2048, context - rows)
-        one, many, deep = seconds(1, 0), seconds(rows, 0), seconds(rows, far)
+        one, many = seconds(1, 0), seconds(rows, 0)
+        deep = seconds(rows, far) if far else many
         return cls(
             one,
             max(0, many - one) / max(1, rows - 1),

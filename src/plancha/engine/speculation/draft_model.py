@@ -97,7 +97,7 @@ class ModelDrafter(StepwiseDrafter):
                 Chunk(tokens, start, [each.pages for each in follower.tables], state=state)
             )
             sampling = replace(request.sampling, logit_bias=b"", only=b"")
-            wanted.append(LogitsRequest((rows := rows + len(tokens)) - 1, sampling, logprobs=0))
+            wanted.append(LogitsRequest((rows := rows + len(tokens)) - 1, sampling, logprobs=2))
         samples = self._backend.run(Batch(chunks, wanted, page_copies)) if chunks else []
         return dict(zip(pieces, samples, strict=True))
 

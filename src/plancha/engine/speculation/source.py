@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from plancha.engine.request import Request
@@ -54,7 +55,9 @@ class Source:
         self.drafter = drafter
         self.most = most
         self._runs_model = runs_model
-        self._general = AcceptanceRates(memory=0.99) if shares_rates else None
+        # Only drafting shows how good a model is, so it starts with the benefit of the doubt.
+        self._new_rates = partial(AcceptanceRates, least_prior=0.6 * runs_model)
+        self._general = self._new_rates(memory=0.99) if shares_rates else None
         self._records: dict[Request, _Record] = {}
 
     def rates(self, request: Request) -> AcceptanceRates:
@@ -62,7 +65,7 @@ class Source:
 
     def meet(self, request: Request) -> None:
         if request not in self._records:
-            self._records[request] = _Record(AcceptanceRates(self._general))
+            self._records[request] = _Record(self._new_rates(self._general))
 
     def could_beat(self, request: Request, draft: Draft) -> bool:
         """A model is not run if a cheaper drafter has already promised what it usually gains."""

@@ -14,6 +14,14 @@ from plancha.engine.speculation.source import Offer
 TRIAL_STEPS = 64
 
 
+def _grade(request: Request, sample: Sample) -> int:
+    """A greedy guess is as safe as its lead over the runner-up, however flat the rest are."""
+    if request.sampling.temperature or len(sample.top) < 2:
+        return grade_of(math.exp(sample.logprob))
+    (_, best), (_, second) = sample.top
+    return grade_of(1 - math.exp(second - best))
+
+
 class StepwiseDrafter(ABC):
     def __init__(self, costs: StepCosts, vocab_size: int) -> None:
         self.costs = costs
@@ -38,8 +46,7 @@ class StepwiseDrafter(ABC):
             chances = {}
             for request, sample in samples.items():
                 if 0 <= sample.token < self._vocab_size:
-                    grade = grade_of(math.exp(sample.logprob))
-                    drafts[request].append(DraftToken(sample.token, grade))
+                    drafts[request].append(DraftToken(sample.token, _grade(request, sample)))
                     if len(drafts[request]) < offers[request].most:
                         *_, chances[request] = offers[request].rates.running(drafts[request])
             samples = self._go_on(

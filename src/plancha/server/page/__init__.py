@@ -5,7 +5,7 @@ from importlib import resources
 
 from fastapi import FastAPI, Request, Response
 
-_SCRIPTS = ("api.js", "chat.js", "history.js", "markdown.js", "pictures.js", "plots.js")
+_SCRIPTS = ("api.js", "chat.js", "history.js", "markdown.js", "pictures.js", "plots.js", "tools.js")
 # By their paths: each file, and its type.
 FILES = {
     "/": ("index.html", "text/html"),

@@ -34,21 +34,38 @@ export async function call(path, body, signal) {
   throw new Failure(error?.message ?? `The server answered ${response.status}.`, response.status);
 }
 
-// Each choice of a streamed chat. A stream that ends before its answer does is a failure.
-export async function* chat(body, signal) {
-  const response = await call("v1/chat/completions", { ...body, stream: true }, signal);
+// Each event of a stream. Its reader stops at the last one, so to run out of them is a failure.
+async function* events(path, body, signal) {
+  const response = await call(path, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Failure("The connection was lost before the answer ended.", 0);
-    const frames = (rest + value).split("\n\n");
-    rest = frames.pop();
-    for (const frame of frames) {
-      if (frame === "data: [DONE]") return;
-      if (!frame.startsWith("data: ")) continue;
-      const { error, choices } = JSON.parse(frame.slice(6));
-      if (error) throw new Failure(error.message, error.code);
-      yield* choices;
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
     }
+  }
+}
+
+// Each choice of a streamed chat.
+export async function* chat(body, signal) {
+  for await (const { error, choices } of events("v1/chat/completions", body, signal)) {
+    if (error) throw new Failure(error.message, error.code);
+    yield* choices;
+  }
+}
+
+// A streamed response, in the shape of a chat's choices. Each finished item is in a delta too.
+export async function* respond(body, signal) {
+  for await (const { type, delta, item, response } of events("v1/responses", body, signal)) {
+    if (type === "response.output_text.delta") yield { delta: { content: delta } };
+    if (type === "response.reasoning_text.delta") yield { delta: { reasoning: delta } };
+    if (type === "response.output_item.done") yield { delta: { item } };
+    if (type === "response.failed") throw new Failure(response.error.message, 424);
+    if (type === "response.incomplete") yield { delta: {}, finish_reason: "length" };
+    if (type === "response.incomplete" || type === "response.completed") return;
   }
 }

@@ -5,6 +5,7 @@ import * as history from "./history.js";
 import { element, markdown } from "./markdown.js";
 import * as pictures from "./pictures.js";
 import { watch } from "./plots.js";
+import * as tools from "./tools.js";
 
 const POLL_MS = 2000, DRAW_MS = 50, SAVE_MS = 1000, NEAR_END_PX = 40;
 
@@ -43,9 +44,11 @@ function viewOf(turn) {
     element("div", { className: "pictures" }, (turn.images ?? []).map(pictures.thumbnail)),
     element("div", { className: "user" }, [turn.question]),
     element("details", {}, [element("summary", {}, ["Reasoning"]), element("div", { className: "reasoning" })]),
+    element("div", { className: "calls" }),
     element("div", { className: "assistant" }),
   ]);
   fill(view, turn);
+  showCalls(view, turn);
   if (turn.note) view.append(element("p", { className: "note" }, [turn.note]));
   if (turn.isForgotten) view.append(element("p", { className: "note" }, ["The model no longer sees this."]));
   if (turn.error) view.append(errorView(turn));
@@ -62,6 +65,19 @@ function fill(view, turn) {
   while (answer.children.length > kept) answer.lastChild.remove();
   for (const block of fresh.slice(kept)) answer.append(block);
 }
+
+function showCalls(view, turn) {
+  const decide = (approval) => {
+    turn.items.push(approval);
+    save();
+    if (tools.isWaiting(turn)) show();
+    else answerLast();
+  };
+  const canDecide = !answering && turn === state.turns.at(-1) && chosenServers().length;
+  view.querySelector(".calls").replaceChildren(...tools.views(turn, canDecide ? decide : null));
+}
+
+const chosenServers = () => [...document.querySelectorAll("#tools :checked")].map((box) => box.value);
 
 function errorView(turn) {
   const button = (label, onclick) => element("button", { onclick }, [label]);
@@ -112,14 +128,16 @@ async function attach(files) {
   }
 }
 
-function request() {
+function stream(signal) {
+  const temperature = state.temperature === "" ? undefined : +state.temperature;
+  const settings = { model: $("#model").value || undefined, temperature }, servers = chosenServers();
+  if (servers.length) return api.respond({ ...settings, ...tools.request(servers, state.system, remembered()) }, signal);
   const messages = state.system.trim() ? [{ role: "system", content: state.system }] : [];
   for (const { question, images, answer } of remembered()) {
     messages.push({ role: "user", content: pictures.content(question, images) });
     if (answer) messages.push({ role: "assistant", content: answer });
   }
-  const temperature = state.temperature === "" ? undefined : +state.temperature;
-  return { model: $("#model").value || undefined, messages, temperature };
+  return api.chat({ ...settings, messages }, signal);
 }
 
 function explain(error) {
@@ -134,9 +152,11 @@ const isTooLong = (error) => error.message.includes("maximum context length");
 
 async function answerLast() {
   if (answering) return;
-  const { signal } = (answering = new AbortController()), { question, images } = state.turns.pop();
+  const { signal } = (answering = new AbortController()), { question, images, ...last } = state.turns.pop();
+  // A turn that has used tools goes on from where it was, as their calls cannot be taken back.
+  const { answer = "", reasoning = "", items } = last.items?.length && chosenServers().length ? last : {};
   // If the page closes now, this is how the turn is found.
-  const turn = { question, images, answer: "", reasoning: "", error: "The answer was interrupted." };
+  const turn = { question, images, answer, reasoning, items, error: "The answer was interrupted." };
   state.turns.push(turn);
   save();
   follows = true;
@@ -147,9 +167,14 @@ async function answerLast() {
   setBusy(true);
   const timers = [setInterval(() => (fill(view, turn), follow()), DRAW_MS), setInterval(save, SAVE_MS)];
   try {
-    for await (const { delta, finish_reason } of api.chat(request(), signal)) {
+    for await (const { delta, finish_reason } of stream(signal)) {
       turn.reasoning += delta.reasoning ?? "";
       turn.answer += delta.content ?? "";
+      if (delta.item) {
+        (turn.items ??= []).push(delta.item);
+        if (delta.item.type === "message") turn.answer += "\n\n";
+        showCalls(view, turn);
+      }
       if (finish_reason === "length") turn.note = "Cut off at the token limit.";
     }
     delete turn.error;
@@ -159,6 +184,7 @@ async function answerLast() {
     await listModels();
   }
   timers.forEach(clearInterval);
+  tools.withdrawApprovals(turn);
   answering = null;
   setBusy(false);
   const finished = viewOf(turn);
@@ -184,6 +210,7 @@ async function listModels() {
       if (names.includes(state.model)) picker.value = state.model;
     }
     picker.hidden = !names.length;
+    await listServers();
     $("#login").hidden = true;
     trouble = names.length ? "" : "This server has no model that can chat.";
   } catch (error) {
@@ -197,6 +224,19 @@ async function listModels() {
   showNotice();
 }
 
+// They change only when the server starts, or with the key.
+async function listServers() {
+  const labels = (await (await api.call("v1/mcp_servers")).json()).data, boxes = $("#tools div");
+  if (labels.join() === [...boxes.children].map((each) => each.textContent).join()) return;
+  boxes.replaceChildren(...tools.picker(labels, state.servers ?? [], () => {
+    state.servers = chosenServers();
+    save();
+    if (!answering) show();
+  }));
+  $("#tools").hidden = !labels.length;
+  if (!answering) show();
+}
+
 async function poll() {
   if (!document.hidden) await listModels();
   setTimeout(poll, POLL_MS);
@@ -207,6 +247,7 @@ $("#composer").onsubmit = (event) => {
   const question = $("#message").value.trim();
   if (answering || !question) return;
   $("#message").value = "";
+  state.turns.forEach(tools.withdrawApprovals);
   state.turns.push({ question, images: attached.length ? attached : undefined });
   setAttached([]);
   answerLast();

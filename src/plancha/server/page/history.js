@@ -1,7 +1,8 @@
 // The conversation and its settings, kept in the browser.
 //
-// Version 1 is {version, model, system, temperature, turns}. A turn has a question, an answer and
-// reasoning, and perhaps `images` (data: URLs), `note`, `error`, `isTooLong` and `isForgotten`.
+// Version 1 is {version, model, system, temperature, servers, turns}. A turn has a question, an answer
+// and reasoning, and perhaps `images` (data: URLs), `note`, `error`, `isTooLong`, `isForgotten`
+// and `items` (of Responses, if it has used tools).
 
 const NAME = "plancha.chat", VERSION = 1;
 

@@ -69,8 +69,8 @@ class History:
                 )
                 outcome = item.get("error") or item.get(found) or item.get("status") or ""
                 self._result(item, as_text(outcome))
-            case {"type": "mcp_list_tools"}:
-                pass  # a part of the hosted tool, which is left out
+            case {"type": "mcp_list_tools" | "mcp_approval_request" | "mcp_approval_response"}:
+                pass  # the model sees only the calls
             case {"type": "current_time_reminder", "current_time": str(now)}:
                 self.messages.append({"role": "developer", "content": f"It is now {now}."})
             case {"type": "configuration_update"} if not item.get("tools"):

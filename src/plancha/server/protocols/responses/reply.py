@@ -16,13 +16,13 @@ from plancha.text.choice import Delta
 _ECHOED = {
     "instructions",
     "max_output_tokens",
+    "max_tool_calls",
     "metadata",
     "parallel_tool_calls",
     "previous_response_id",
     "reasoning",
     "text",
     "tool_choice",
-    "tools",
     "truncation",
 }
 # For each type of item whose text is streamed: how its events' names begin, and the text's field.
@@ -35,26 +35,33 @@ _STREAMED = {
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "custom_tool_call": "ctc"}
 
 
+def echo_of(body: ResponsesBody) -> Json:
+    """Its settings, as a response repeats and stores them: without an MCP server's secrets."""
+    secrets = {"authorization": None, "headers": None}
+    tools = [each | secrets if each.get("type") == "mcp" else each for each in body.tools]
+    return body.model_dump(include=_ECHOED) | {"tools": tools}
+
+
 class ResponsesReply(BlockReply):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         request = Translation(service, body)
         super().__init__(service, request.chat, request.prepare(service))
         self._inputs, self._tools = request.inputs, request.tools.by_function
         self._store = service.responses if body.store else None
-        self._settings = body.model_dump(include=_ECHOED) | {
+        self._settings = echo_of(body) | {
             "created_at": int(time.time()),
             "store": self._store is not None,
             "temperature": self.choices[0].params.temperature,
             "top_p": self.choices[0].params.top_p,
         }
         self._numbers = itertools.count()
-        self._reasoning_tokens = 0
+        self.reasoning_tokens = 0
         self._unsorted_tokens = 0  # whose text has been held back
 
     def events(self, delta: Delta) -> Iterator[Json]:
         self._unsorted_tokens += delta.token is not None
         if delta.parts:
-            self._reasoning_tokens += self._unsorted_tokens * (delta.parts[0].kind == "reasoning")
+            self.reasoning_tokens += self._unsorted_tokens * (delta.parts[0].kind == "reasoning")
             self._unsorted_tokens = 0
         return super().events(delta)
 
@@ -67,12 +74,12 @@ class ResponsesReply(BlockReply):
                 "cache_write_tokens": 0,
             },
             "output_tokens": self.tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
             "total_tokens": choice.request.prompt_length + self.tokens,
         }
-        return self._envelope("incomplete" if self._is_cut_off else "completed") | {
+        return self.envelope("incomplete" if self.is_cut_off else "completed") | {
             "output": list(map(self._finished_item, self.blocks)),
-            "incomplete_details": {"reason": "max_output_tokens"} if self._is_cut_off else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if self.is_cut_off else None,
             "usage": usage,
             "kv_transfer_params": self.handshake(),
             "metrics": self.service.timings(self.choices),
@@ -80,7 +87,7 @@ class ResponsesReply(BlockReply):
 
     def begin(self) -> Iterator[Json]:
         for kind in ("created", "in_progress"):
-            yield self._event(kind, response=self._envelope("in_progress"))
+            yield self._event(kind, response=self.envelope("in_progress"))
 
     def open(self, block: Block) -> Iterator[Json]:
         if block.kind != "call":
@@ -92,7 +99,7 @@ class ResponsesReply(BlockReply):
             yield self._block_event(f"{_STREAMED[self._type(block)][0]}.delta", delta=text)
 
     def ping(self) -> Json:
-        return self._event("in_progress", response=self._envelope("in_progress"))
+        return self._event("in_progress", response=self.envelope("in_progress"))
 
     def close(self, block: Block) -> Iterator[Json]:
         item = self._finished_item(block)
@@ -116,14 +123,14 @@ class ResponsesReply(BlockReply):
 
     def failure(self, error: Exception) -> Json:
         problem = {"code": "server_error", "message": openai_error(error)[1]["error"]["message"]}
-        return self._event("failed", response=self._envelope("failed") | {"error": problem})
+        return self._event("failed", response=self.envelope("failed") | {"error": problem})
 
     @property
-    def _is_cut_off(self) -> bool:
+    def is_cut_off(self) -> bool:
         return self.last is not None and self.last.finish_reason not in (None, "stop")
 
     def _finished_item(self, block: Block) -> Json:
-        is_cut_off = self._is_cut_off and block is self.blocks[-1] and block.kind != "call"
+        is_cut_off = self.is_cut_off and block is self.blocks[-1] and block.kind != "call"
         return self._item(block, "incomplete" if is_cut_off else "completed")
 
     def _type(self, block: Block) -> str:
@@ -143,7 +150,7 @@ class ResponsesReply(BlockReply):
             return item | {"role": "assistant", "content": [_part(block)]}
         return item | {"call_id": f"call_{block.id}"} | _call_fields(self._tools[block.name], block)
 
-    def _envelope(self, status: str) -> Json:
+    def envelope(self, status: str) -> Json:
         return self._settings | {
             "id": f"resp_{self.id}",
             "object": "response",

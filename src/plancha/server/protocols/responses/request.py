@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
 
 from plancha.errors import PromptTooLongError, RequestError, brief
 from plancha.server.errors import Json, NotFoundError
@@ -51,6 +51,7 @@ class ResponsesBody(BlockBody):
     input: str | list[Json] = []  # noqa: RUF012
     instructions: str | None = None
     max_output_tokens: int | None = None
+    max_tool_calls: NonNegativeInt | None = None
     tools: list[Json] = []  # noqa: RUF012
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -70,7 +71,7 @@ class Translation:
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         if "message.output_text.logprobs" in (body.include or ()):
             raise RequestError("logprobs are given only by the completions routes", "include")
-        self.inputs = _inputs(service, body)
+        self.inputs = all_inputs(service, body)
         self.tools = Tools(body.tools)
         history = History(self.inputs, self.tools)
         settings = body.model_dump(include={"text", "reasoning"}) | history.settings
@@ -121,7 +122,7 @@ def required(store: ResponseStore | None) -> ResponseStore:
     return store
 
 
-def _inputs(service: Service, body: ResponsesBody) -> list[Json]:
+def all_inputs(service: Service, body: ResponsesBody) -> list[Json]:
     items: list[Json] = []
     if body.previous_response_id:
         previous, earlier = required(service.responses).get(body.previous_response_id)
