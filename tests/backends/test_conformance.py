@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from plancha.graph.ops import Ops
+from tests.backends.test_drafter_ops import OPS as DRAFTER_OPS
 from tests.backends.test_tower_ops import OPS as TOWER_OPS
 from tests.support.backends import native
 from tests.support.conformance import CASES, ENCODER_CASES, SERVING_CASES
@@ -43,4 +44,6 @@ def test_what_encoders_need(subject, case):
 
 def test_every_op_has_a_case():
     named = {word for case in CASES | ENCODER_CASES for word in case.split()[0].split("_and_")}
-    assert {name for name in vars(Ops) if not name.startswith("_")} <= named | TOWER_OPS
+    assert {
+        name for name in vars(Ops) if not name.startswith("_")
+    } <= named | TOWER_OPS | DRAFTER_OPS

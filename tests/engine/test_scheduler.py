@@ -147,9 +147,10 @@ def test_the_newest_is_preempted_and_resumes():
     assert len(old.tokens) == len(new.tokens) == 15
 
 
-def test_the_stalest_continuation_is_evicted_first():
+def test_the_stalest_sequence_s_cheapest_page_is_evicted_first():
     simulation = Simulation(pages=4)
     simulation.finish(job([1] * 8))
     simulation.finish(job([2] * 8))
     simulation.finish(job([3] * 4))
-    assert (simulation.cached([1] * 8), simulation.cached([2] * 8)) == (4, 8)
+    stalest = simulation.cache.lookup(job([1] * 9))
+    assert (stalest.length, list(stalest.later), simulation.cached([2] * 8)) == (0, [1], 8)

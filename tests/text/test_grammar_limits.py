@@ -81,7 +81,7 @@ def test_the_process_for_grammars_is_started_again_if_it_dies(generator):
 class Stuck:
     """Its second mask comes only once it is released, and its third is an exception."""
 
-    failure = None
+    failure, forced = None, ()
 
     def __init__(self):
         self.released, self.tokens = threading.Event(), 0

@@ -252,8 +252,8 @@ class KvCacheManager:
         has_returned = 2 * (sequence.cached or 0) >= len(sequence.tokens)
         indices = range(max(len(table.pages) for table in sequence.tables))
         # Where gaps can be filled, a page is worth what it alone costs. Elsewhere a late one is of
-        # no use without the early ones, so it must go before them.
-        is_apart = self.fills_gaps
+        # no use without the early ones, so it must go before them. Routers and peers go by prefixes.
+        is_apart = self.fills_gaps and not (self.events or (self.tiers and self.tiers.server))
         for at in indices if is_apart else reversed(indices):
             for table in sequence.tables:
                 if at < len(table.pages) and (page := table.pages[at]) != NO_PAGE:

@@ -14,6 +14,8 @@ from plancha.engine.speculation.source import Draft, Offer, Source
 
 # Costs and rates are estimates, so a guess must promise this many times what it costs.
 _MARGIN = 1.2
+# Beside a model that drafts, time is dearer: it would have yielded so many times the plain rate.
+_MODEL_MARGIN = 1.6
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Speculator:
         self.sources = sources
         self.stats = SpeculationStats(accepted_at=[0] * max(each.most for each in sources))
         self.costs = GuessCosts()
+        self._margin = _MODEL_MARGIN if any(each.runs_model for each in sources) else _MARGIN
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
         """Guesses for a step in which all the requests are decoding."""
@@ -49,7 +52,7 @@ class Speculator:
                 source.meet(request)
         count = len(requests)
         seconds = self.costs.step_seconds(count)
-        if not seconds or (price := _MARGIN * count * self.costs.row_share(count)) >= 1:
+        if not seconds or (price := self._margin * count * self.costs.row_share(count)) >= 1:
             return {}
         room = {each: min(each.max_length - len(each.tokens) - 1, spare_rows) for each in requests}
         best = {request: Draft() for request in requests if room[request] > 0}
@@ -59,7 +62,7 @@ class Speculator:
                     min(source.most, room[each]),
                     source.rates(each),
                     price,
-                    _MARGIN * count / seconds,
+                    self._margin * count / seconds,
                 )
                 for each, draft in best.items()
                 if source.could_beat(each, draft)
