@@ -113,20 +113,23 @@ def open_speculator(
         sources.append(Source(SuffixDrafter(settings), drafting.tokens(method), shares_rates=True))
     else:
         sources.append(Source(NgramDrafter(settings), drafting.tokens("ngram")))
-    if drafter := small or _in_place(model, loaded, engine):
+    in_place = _in_place(model, loaded, engine)
+    if drafter := small or in_place:
         # A drafter that nobody asked for must not let one request's speed tell of another's text.
         is_asked_for = config.speculation.speculative_config is not None
         most = drafting.tokens(method)
         sources.append(Source(drafter, most, shares_rates=is_asked_for, runs_model=True))
     logger.info("Speculation: %s, up to %d tokens", method, drafting.tokens(method))
     speculator = Speculator(*sources)
-    if loaded.drafter:  # or a cautious first estimate could keep it from ever drafting
-        costs = StepCosts.measure(loaded.backend, loaded.step_tokens, min(loaded.context, 5))
-        speculator.costs.first_share = costs.further_row / costs.first_row
+    if in_place:
+        target = StepCosts.measure(loaded.backend, loaded.step_tokens, min(loaded.context, 8))
+        speculator.start_from(target, in_place.costs)
     return speculator
 
 
-def _in_place(model: LoadedModel, loaded: LoadedBackend, engine: Engine) -> Drafter | None:
+def _in_place(
+    model: LoadedModel, loaded: LoadedBackend, engine: Engine
+) -> BlockDrafter | TokenDrafter | None:
     if not (backend := loaded.drafter):
         return None
     if isinstance(model.drafter, DFlash):

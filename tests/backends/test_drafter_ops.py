@@ -26,7 +26,7 @@ def open_plan(plan, kind, host=None):
 
 def run(backend, *spans):
     """Each span of one sequence's positions is a chunk. Returns the first 48 columns."""
-    chunks = [Chunk(list(span), span.start, [range(19, 9, -1)]) for span in spans]
+    chunks = [Chunk([0] * len(span), span.start, [range(19, 9, -1)]) for span in spans]
     backend.run(Batch(chunks, [LogitsRequest(row) for row in range(sum(map(len, spans)))]))
     return backend.logits[: sum(map(len, spans)), :48].copy()
 

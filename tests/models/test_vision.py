@@ -6,10 +6,12 @@ from unittest.mock import Mock
 import pytest
 
 from plancha import LLM, ModelError, RequestError, SamplingParams
+from plancha.engine.speculation.costs import StepCosts
 from plancha.errors import PlanchaError
 from plancha.text.beams import BeamSearch
 from tests.support.loading import load_generator
 from tests.support.models import edited_copy, load_transformers
+from tests.support.speculation import FixedCosts
 from tests.support.vision import (
     TOWERS,
     asking,
@@ -216,3 +218,12 @@ def test_q8_stays_near(tiny_seer):
     )
     best = next(iter(exact))
     assert 0 < abs(exact[best].logprob - rounded[best].logprob) < 0.1
+
+
+def test_a_model_s_own_copy_drafts_after_an_image(folder):
+    chat = asking("Look.", picture(200, 120), "Well?")
+    llm = LLM(folder, speculative_config={"method": "self"})
+    speculator = llm._generator.engine.speculator
+    speculator.costs, speculator.sources[-1].drafter.costs = FixedCosts(), StepCosts(0, 0, 0)
+    assert ask(llm, chat)[0].outputs == ask(LLM(folder), chat)[0].outputs
+    assert sum(speculator.stats.accepted_at) > 15

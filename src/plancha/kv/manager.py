@@ -251,8 +251,8 @@ class KvCacheManager:
         # A conversation that has come back will probably come back again, for its new pages too.
         has_returned = 2 * (sequence.cached or 0) >= len(sequence.tokens)
         indices = range(max(len(table.pages) for table in sequence.tables))
-        # Where gaps can be filled, a page is worth what it alone costs. Elsewhere a late one is of
-        # no use without the early ones, so it must go before them. Routers and peers go by prefixes.
+        # Where gaps can be filled, a page is worth what it alone costs. Elsewhere, and to routers
+        # and peers, a late one is of no use without the early ones, so it must go before them.
         is_apart = self.fills_gaps and not (self.events or (self.tiers and self.tiers.server))
         for at in indices if is_apart else reversed(indices):
             for table in sequence.tables:

@@ -1,16 +1,19 @@
 """Fitting a model to this machine's CPU and memory."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from plancha import machine, topology
 from plancha._native import instruction_sets
+from plancha.backends.batch import Batch, Chunk, LogitsRequest, state_of, tables_of
 from plancha.backends.config import DRAFT_ROWS, ENCODER_STEP_TOKENS, DeviceConfig
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.cpu.packing import packed_bytes
 from plancha.backends.cpu.plan import CpuPlan
+from plancha.backends.cpu.schedule import Schedule
 from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import (
@@ -84,6 +87,8 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     drafter = None
     if plans.drafter:
         drafter = beside(plans.drafter, max_tokens=DRAFT_ROWS, offload_folder=folder)
+        if device.schedule == "auto":
+            _choose_streams(drafter)
     warn_of_gpu_options(device)
     logger.info("Kernels: %s, threads: %d", instruction_set, backend.schedule.threads(threads))
     log_memory(needs, (each.format.name for each in plans.matrices), backend, context)
@@ -96,6 +101,17 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     return LoadedBackend(
         backend, context, step_tokens, kv_bytes, kv_bytes, towers=towers, drafter=drafter
     )
+
+
+def _choose_streams(drafter: CpuBackend) -> None:
+    """The best count differs among CPUs, and a tuned schedule suits only the model's formats."""
+    chunk = Chunk([0], 0, tables_of([0], len(drafter.windows)), state=state_of(drafter))
+    step, seconds = Batch([chunk], [LogitsRequest(0)]), dict[Schedule, float]()
+    for schedule in [replace(drafter.schedule, streams=count) for count in (2, 3, 4)] * 3:
+        drafter.use(schedule)
+        drafter.run(step)
+        seconds[schedule] = min(drafter.last_seconds, seconds.get(schedule, math.inf))
+    drafter.use(min(seconds, key=seconds.__getitem__))
 
 
 class Plans(NamedTuple):

@@ -16,6 +16,7 @@ from plancha.backends.batch import (
 
 _MEMORY = 0.99  # of each step, for what is known of guesses' rows
 _PRIOR_ROWS = 8  # that the first estimate counts as
+_FEW = 4  # requests, beside which rows still hide behind the reading of the weights
 _FRESH_STEPS = 16  # for which a step without guesses is a fair comparison
 
 
@@ -31,14 +32,15 @@ class GuessCosts:
         # For steps of about the same size: guesses, and the plain steps' worth that they took.
         self._seen: dict[int, tuple[float, float]] = {}
         self.token_seconds = math.inf  # of a prompt's token
-        self.first_share = 1.0  # for one request, if that has been measured
+        self.measured_row_seconds = math.inf  # in a step of a few rows
 
     def step_seconds(self, rows: int) -> float | None:
         return self._plain.get(rows)
 
     def row_share(self, rows: int) -> float:
         """Of a step without guesses. It starts as if reading the weights cost two rows."""
-        prior = min(1 / (rows + 2), self.first_share, self.token_seconds / self._plain[rows])
+        seconds = min(self.token_seconds, self.measured_row_seconds if rows <= _FEW else math.inf)
+        prior = min(1 / (rows + 2), seconds / self._plain[rows])
         guesses, excess = self._seen.get(rows.bit_length(), (0, 0))
         return max(0, excess + _PRIOR_ROWS * prior) / (guesses + _PRIOR_ROWS)
 

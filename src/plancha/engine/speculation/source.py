@@ -54,7 +54,7 @@ class Source:
         """Without shared rates, how fast a request goes tells nothing of another's text."""
         self.drafter = drafter
         self.most = most
-        self.runs_model = runs_model
+        self._runs_model = runs_model
         # Only drafting shows how good a model is, so it starts with the benefit of the doubt.
         self._new_rates = partial(AcceptanceRates, least_prior=0.6 * runs_model)
         self._general = self._new_rates(memory=0.99) if shares_rates else None
@@ -70,7 +70,7 @@ class Source:
     def could_beat(self, request: Request, draft: Draft) -> bool:
         """A model is not run if a cheaper drafter has already promised what it usually gains."""
         record = self._records[request]
-        is_beaten = self.runs_model and draft.gain > max(0, record.usual_gain)
+        is_beaten = self._runs_model and draft.gain > max(0, record.usual_gain)
         return not (record.has_failed or is_beaten)
 
     def draft(self, offers: Mapping[Request, Offer]) -> dict[Request, Draft]:

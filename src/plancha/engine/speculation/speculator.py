@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from plancha.backends.batch import Sample
 from plancha.engine.request import Output, Request
-from plancha.engine.speculation.costs import GuessCosts
+from plancha.engine.speculation.costs import GuessCosts, StepCosts
 from plancha.engine.speculation.source import Draft, Offer, Source
 
 # Costs and rates are estimates, so a guess must promise this many times what it costs.
 _MARGIN = 1.2
-# Beside a model that drafts, time is dearer: it would have yielded so many times the plain rate.
-_MODEL_MARGIN = 1.6
+# Beside a model that drafts, time is dearer, as it would have yielded more than the plain rate.
+_LARGEST_MARGIN = 1.6
 
 
 @dataclass
@@ -43,7 +43,14 @@ class Speculator:
         self.sources = sources
         self.stats = SpeculationStats(accepted_at=[0] * max(each.most for each in sources))
         self.costs = GuessCosts()
-        self._margin = _MODEL_MARGIN if any(each.runs_model for each in sources) else _MARGIN
+        self._margin = _MARGIN
+
+    def start_from(self, target: StepCosts, drafter: StepCosts) -> None:
+        """Without measured costs, a cautious first estimate could keep a model from drafting."""
+        self.costs.measured_row_seconds = target.further_row
+        # A good drafter's speed-up is about the inverse root of what a guess costs.
+        guess_share = (drafter.first_row + target.further_row) / target.first_row
+        self._margin = min(max(_MARGIN, guess_share**-0.5), _LARGEST_MARGIN)
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
         """Guesses for a step in which all the requests are decoding."""
