@@ -113,23 +113,20 @@ def open_speculator(
         sources.append(Source(SuffixDrafter(settings), drafting.tokens(method), shares_rates=True))
     else:
         sources.append(Source(NgramDrafter(settings), drafting.tokens("ngram")))
-    in_place = _in_place(model, loaded, engine)
-    if drafter := small or in_place:
+    if drafter := small or _in_place(model, loaded, engine):
         # A drafter that nobody asked for must not let one request's speed tell of another's text.
         is_asked_for = config.speculation.speculative_config is not None
         most = drafting.tokens(method)
         sources.append(Source(drafter, most, shares_rates=is_asked_for, runs_model=True))
     logger.info("Speculation: %s, up to %d tokens", method, drafting.tokens(method))
     speculator = Speculator(*sources)
-    if in_place:
+    if loaded.drafter:  # or a cautious first estimate could keep it from ever drafting
         target = StepCosts.measure(loaded.backend, loaded.step_tokens, min(loaded.context, 8))
-        speculator.start_from(target, in_place.costs)
+        speculator.costs.measured_row_seconds = target.further_row
     return speculator
 
 
-def _in_place(
-    model: LoadedModel, loaded: LoadedBackend, engine: Engine
-) -> BlockDrafter | TokenDrafter | None:
+def _in_place(model: LoadedModel, loaded: LoadedBackend, engine: Engine) -> Drafter | None:
     if not (backend := loaded.drafter):
         return None
     if isinstance(model.drafter, DFlash):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from plancha.backends.batch import (
     Backend,
@@ -69,6 +69,13 @@ class StepCosts:
     def row(self, context: int) -> float:
         return self.further_row + self.row_per_key * context
 
+    def corrected(self, rows: int, context: int, seconds: float) -> "StepCosts":
+        """After a step that took so long. A machine's speed changes with its other work."""
+        expected = self.first_row - self.further_row + rows * self.row(context)
+        # The `min` is for a step that was held up.
+        factor = 0.8 + 0.2 * min(seconds / expected, 1.5) if expected > 0 else 1
+        return StepCosts(*(factor * each for each in astuple(self)))
+
     @classmethod
     def measure(cls, backend: Backend, max_tokens: int, context: int) -> "StepCosts":
         """It overwrites pages, so it must come before any request."""
@@ -96,3 +103,9 @@ class StepCosts:
             max(0, many - one) / max(1, rows - 1),
             max(0, deep - many) / rows / max(1, far),
         )
+
+
+class ModelCosts:
+    """The base of the drafters that run a model."""
+
+    costs: StepCosts

@@ -4,6 +4,7 @@ They write only past the computed tokens, where the target's next step writes ag
 """
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -22,11 +23,23 @@ from plancha.backends.batch import (
 from plancha.backends.config import DRAFT_ROWS
 from plancha.engine.request import Request
 from plancha.engine.speculation.acceptance import DraftToken, grade_of
-from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.costs import ModelCosts, StepCosts
 from plancha.engine.speculation.source import Offer
 from plancha.engine.speculation.stepwise import TRIAL_STEPS, StepwiseDrafter
 from plancha.kv.manager import KvCacheManager
 from plancha.models.drafters.dflash import DFlash
+
+
+def _run(
+    drafter: ModelCosts, backend: Backend, chunks: list[Chunk], wanted: list[LogitsRequest]
+) -> list[Sample]:
+    if not chunks:
+        return []
+    started = time.perf_counter()
+    samples = backend.run(Batch(chunks, wanted))
+    rows, context = sum(len(x.tokens) for x in chunks), sum(x.start for x in chunks) // len(chunks)
+    drafter.costs = drafter.costs.corrected(rows, context, time.perf_counter() - started)
+    return samples
 
 
 class TokenDrafter(StepwiseDrafter):
@@ -59,7 +72,7 @@ class TokenDrafter(StepwiseDrafter):
             if rows + len(new) <= DRAFT_ROWS and self._cache.allocate(request, end):
                 chunks[request] = self._chunk(request, new, end - len(new))
                 wanted.append(request.guess_request((rows := rows + len(new)) - 1, tokens))
-        samples = self._backend.run(Batch(list(chunks.values()), wanted)) if chunks else []
+        samples = _run(self, self._backend, list(chunks.values()), wanted)
         return dict(zip(chunks, samples, strict=True))
 
     def _chunk(self, request: Request, tokens: list[int], start: int) -> Chunk:
@@ -72,7 +85,7 @@ class TokenDrafter(StepwiseDrafter):
         return Chunk(tokens, start, tables, adapter, request.retention, state, media=media)
 
 
-class BlockDrafter:
+class BlockDrafter(ModelCosts):
     """For DFlash. One step guesses a whole block, of which only the likely start is checked."""
 
     def __init__(
@@ -105,7 +118,7 @@ class BlockDrafter:
                 retention=request.retention,
                 media=Media([Span(0, np.empty((size, 0), np.float32), is_two_way=True)]),
             )
-        samples = self._backend.run(Batch(list(chunks.values()), wanted)) if chunks else []
+        samples = _run(self, self._backend, list(chunks.values()), wanted)
         drafts = {}
         for request, span in zip(chunks, spans, strict=True):
             guesses = self._guesses(request.tokens[-1], samples[span])

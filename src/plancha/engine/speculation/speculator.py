@@ -4,12 +4,13 @@ A guess is checked by sampling that position's token as plain decoding would, an
 guesses decide only how many tokens a step yields, and never which.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from plancha.backends.batch import Sample
 from plancha.engine.request import Output, Request
-from plancha.engine.speculation.costs import GuessCosts, StepCosts
+from plancha.engine.speculation.costs import GuessCosts, ModelCosts
 from plancha.engine.speculation.source import Draft, Offer, Source
 
 # Costs and rates are estimates, so a guess must promise this many times what it costs.
@@ -43,14 +44,6 @@ class Speculator:
         self.sources = sources
         self.stats = SpeculationStats(accepted_at=[0] * max(each.most for each in sources))
         self.costs = GuessCosts()
-        self._margin = _MARGIN
-
-    def start_from(self, target: StepCosts, drafter: StepCosts) -> None:
-        """Without measured costs, a cautious first estimate could keep a model from drafting."""
-        self.costs.measured_row_seconds = target.further_row
-        # A good drafter's speed-up is about the inverse root of what a guess costs.
-        guess_share = (drafter.first_row + target.further_row) / target.first_row
-        self._margin = min(max(_MARGIN, guess_share**-0.5), _LARGEST_MARGIN)
 
     def draft(self, requests: Sequence[Request], spare_rows: int) -> dict[Request, list[int]]:
         """Guesses for a step in which all the requests are decoding."""
@@ -59,7 +52,11 @@ class Speculator:
                 source.meet(request)
         count = len(requests)
         seconds = self.costs.step_seconds(count)
-        if not seconds or (price := self._margin * count * self.costs.row_share(count)) >= 1:
+        if not seconds:
+            return {}
+        row_share = self.costs.row_share(count)
+        margin = self._margin(seconds, count * row_share)
+        if (price := margin * count * row_share) >= 1:
             return {}
         room = {each: min(each.max_length - len(each.tokens) - 1, spare_rows) for each in requests}
         best = {request: Draft() for request in requests if room[request] > 0}
@@ -69,7 +66,7 @@ class Speculator:
                     min(source.most, room[each]),
                     source.rates(each),
                     price,
-                    self._margin * count / seconds,
+                    margin * count / seconds,
                 )
                 for each, draft in best.items()
                 if source.could_beat(each, draft)
@@ -95,6 +92,13 @@ class Speculator:
                 for at in range(len(request.tokens) - start - 1):
                     self.stats.accepted_at[at] += 1
         self.costs.observe(len(step), sum(len(drafts) for _, drafts in step.values()), seconds)
+
+    def _margin(self, step_seconds: float, rows_share: float) -> float:
+        """A good drafter's speed-up is about the inverse root of what a guess costs."""
+        if not isinstance(drafter := self.sources[-1].drafter, ModelCosts):
+            return _MARGIN
+        share = drafter.costs.first_row / step_seconds + rows_share
+        return max(_MARGIN, 1 / math.sqrt(max(share, _LARGEST_MARGIN**-2)))
 
     def forget(self, request: Request) -> None:
         for source in self.sources:

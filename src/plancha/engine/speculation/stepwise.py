@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from plancha.backends.batch import Sample
 from plancha.engine.request import Request
 from plancha.engine.speculation.acceptance import DraftToken, grade_of
-from plancha.engine.speculation.costs import StepCosts
+from plancha.engine.speculation.costs import ModelCosts, StepCosts
 from plancha.engine.speculation.source import Offer
 
 # One step in this many drafts whatever the acceptance rate, as only drafting can measure it.
@@ -22,7 +22,7 @@ def _grade(request: Request, sample: Sample) -> int:
     return grade_of(1 - math.exp(second - best))
 
 
-class StepwiseDrafter(ABC):
+class StepwiseDrafter(ModelCosts, ABC):
     def __init__(self, costs: StepCosts, vocab_size: int) -> None:
         self.costs = costs
         self._vocab_size = vocab_size
