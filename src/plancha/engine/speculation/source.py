@@ -75,7 +75,7 @@ class Source:
 
     def draft(self, offers: Mapping[Request, Offer]) -> dict[Request, Draft]:
         started = time.monotonic()
-        proposals = self._propose(offers)
+        proposals = self._propose(offers) if offers else {}
         seconds, drafts = (time.monotonic() - started) / max(1, len(proposals)), {}
         for request, guesses in proposals.items():
             if not guesses:
