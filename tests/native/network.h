@@ -127,7 +127,7 @@ class Network {
     if (cache.policy == Policy::kHeavyHitters) p.attend_heavy_hitters(call);
     if (cache.policy == Policy::kFetching)
       p.attend_fetched(call, {&find_kv_format(kernels, "SKETCH"), head_dim, 0, floats(kv_width, 1)},
- floats(head_dim * kv_width, 1), floats(kv_width, 1));
+                       floats(head_dim * kv_width, 1), floats(kv_width, 1));
     const Rows attended = rows(width), scores = rows(shape.experts), y = rows(width),
                picked = rows(width);
     p.project(mixed, {{linear(width, q_width), Finish::kAdd, kSilu, x, attended}});
