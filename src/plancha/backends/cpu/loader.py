@@ -30,6 +30,7 @@ from plancha.files import user_path
 from plancha.graph.ops import record
 from plancha.models.loading import LoadedModel
 from plancha.progress import format_bytes
+from plancha.weights.formats import Q8_0
 from plancha.weights.tensor import Tensor
 
 logger = logging.getLogger(__name__)
@@ -57,9 +58,13 @@ def probe(device: DeviceConfig) -> None:
 
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
     device, target = workload.device, neighbours.target
-    instruction_set = choose_instruction_set(device.instruction_set, instruction_sets())
     threads = device.threads or topology.default_threads()
     plans, needs = plan_for(model, workload)
+    usable = instruction_sets()
+    if model.is_encoder and any(each.format is Q8_0 for each in plans.own.matrices):
+        # VNNI's int8 activations triple an embedding's error, so they have to be asked for.
+        usable.sort(key=lambda name: "vnni" in name)
+    instruction_set = choose_instruction_set(device.instruction_set, usable)
     step_tokens, rows = _step_size(model, workload)
     room, windows = (
         Room(machine.available_memory(), neighbours.reserved_bytes),
