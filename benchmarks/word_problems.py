@@ -30,7 +30,7 @@ def problem(rng: random.Random, steps: int) -> tuple[str, int]:
 @click.command(help=__doc__)
 @click.argument("seed", type=int)
 @click.option("--count", default=100, type=click.IntRange(1))
-@click.option("--steps", default=3, type=click.IntRange(1))
+@click.option("--steps", default=2, type=click.IntRange(1))
 def main(seed: int, count: int, steps: int) -> None:
     rng, writer = random.Random(seed), csv.writer(sys.stdout)
     writer.writerows([("question", "answer"), *(problem(rng, steps) for _ in range(count))])
