@@ -76,6 +76,10 @@ def not_numbers(backend):
     return (backend._logits * torch.nan).numpy()
 
 
+def by_the_batch(backend):
+    return (backend._logits + len(backend._logits)).numpy()
+
+
 def warn_of_the_driver():
     warnings.warn("The NVIDIA driver on your system is too old\nSee its site", stacklevel=1)
     return ["cpu"]
@@ -88,7 +92,7 @@ def warn_of_the_driver():
         (fitting, "usable_devices", fail, "no kernel image"),
         (fitting, "choose_device", fail, "no kernel image"),
         (TorchBackend, "run", fail, "no kernel image"),
-        (TorchBackend, "is_invariant", lambda *_: False, "would depend on the batch"),
+        (TorchBackend, "logits", property(by_the_batch), "would depend on the batch"),
         (TorchBackend, "logits", property(not_numbers), "not numbers"),
     ],
 )

@@ -197,6 +197,7 @@ class Runtime:
         kv_bytes = int(target.kv_bytes * DRAFT_KV_SHARE)
         own = Config.of(
             backend=target.draft_backend,
+            device=device.device,
             enforce_eager=device.enforce_eager and target.draft_backend == "torch",
             threads=device.threads,
             instruction_set=device.instruction_set,

@@ -10,11 +10,13 @@ from tests.backends.test_drafter_ops import OPS as DRAFTER_OPS
 from tests.backends.test_tower_ops import OPS as TOWER_OPS
 from tests.support.backends import native
 from tests.support.conformance import CASES, ENCODER_CASES, SERVING_CASES
+from tests.support.shaders import on_wgpu
 from tests.support.subjects import REFERENCE, Subject, torch_subject
 
 SUBJECTS = {
     "reference": REFERENCE,
     "cpu": Subject(native, attention_error=1e-3),  # it rounds queries and weights to 15 bits
+    "wgpu": Subject(on_wgpu, attention_error=1e-4),  # it rounds keys and values to 16 bits
     "torch float32": torch_subject(torch.float32),
     "torch bfloat16": torch_subject(torch.bfloat16),
     "torch float16": torch_subject(torch.float16),
@@ -31,13 +33,15 @@ def test_op(subject, case):
 
 
 @pytest.mark.parametrize("case", SERVING_CASES)
-@pytest.mark.parametrize("subject", [name for name in SUBJECTS if SUBJECTS[name].serves])
+@pytest.mark.parametrize(
+    "subject", [name for name in SUBJECTS if SUBJECTS[name].serves and name != "wgpu"]
+)
 def test_what_only_a_serving_back_end_has(subject, case):
     SERVING_CASES[case](SUBJECTS[subject])
 
 
 @pytest.mark.parametrize("case", ENCODER_CASES)
-@pytest.mark.parametrize("subject", ["reference", "cpu"])
+@pytest.mark.parametrize("subject", ["reference", "cpu", "wgpu"])
 def test_what_encoders_need(subject, case):
     ENCODER_CASES[case](SUBJECTS[subject])
 

@@ -1,9 +1,11 @@
 """The CUDA path from the loader down, with Triton's interpreter and stand-ins for the driver."""
 
+import numpy as np
 import pytest
 import torch
 
 from plancha import ModelError
+from plancha.backends.torch import fitting
 from plancha.backends.torch.backend import TorchBackend
 from plancha.engine.speculation.costs import StepCosts
 from tests.support.engine_checks import engine_of, load
@@ -22,7 +24,7 @@ def card(monkeypatch):
 def sized(tiny_model, monkeypatch):
     """Loads without running a step, which is slow in the interpreter."""
     monkeypatch.setattr(TorchBackend, "warm_up", lambda *_: None)
-    monkeypatch.setattr(TorchBackend, "is_invariant", lambda *_: True)
+    monkeypatch.setattr(fitting, "whole_and_apart", lambda *_: [np.zeros(1)] * 2)
     monkeypatch.setattr(StepCosts, "measure", lambda *_: None)
     unset = {"kv_cache_memory_bytes": None, "enforce_eager": True}
     return lambda **options: engine_of(load(tiny_model, **unset | options))

@@ -11,6 +11,7 @@ from plancha.backends.config import DeviceConfig
 from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.sizing import OVERHEAD_BYTES
 from plancha.backends.torch import loader as torch_loader
+from plancha.backends.wgpu import loader as wgpu_loader
 from plancha.capabilities import Feature, check
 from plancha.errors import ModelError
 from plancha.models.loading import LoadedModel
@@ -37,7 +38,7 @@ def usable_loaders(device: DeviceConfig, features: Sequence[Feature]) -> list[Lo
 
 def room_for_weights(loaders: Sequence[Loader], device: DeviceConfig) -> int | None:
     """In bytes. It is None unless all of them have to be in this machine's memory."""
-    if torch_loader in loaders or device.is_split or device.offload_dir:
+    if torch_loader in loaders or wgpu_loader in loaders or device.is_split or device.offload_dir:
         return None
     return machine.available_memory() - OVERHEAD_BYTES
 
@@ -64,7 +65,12 @@ def release_memory() -> None:
 
 
 def _candidates(device: DeviceConfig) -> list[Loader]:
-    """Unasked, a GPU is only tried, and the CPU takes what it cannot run."""
+    """Unasked, a GPU is only tried, and the CPU takes what it cannot run.
+
+    wgpu is never taken unasked, as it has run on no kind of GPU, and software adapters are slow.
+    """
+    if device.asks_for_wgpu:
+        return [wgpu_loader]
     if device.asks_for_torch:
         return [torch_loader]
     # Only these need the native module, so the torch back end runs from a checkout with no build.

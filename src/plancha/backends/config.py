@@ -1,11 +1,12 @@
 """The settings that say what computes a model."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 
 from plancha.capabilities import Feature, FromBackend, FromSetting
-from plancha.flags import PartConfig, flag, whole
+from plancha.flags import PartConfig, Rule, flag, whole
 
 STEP_TOKENS = 256  # unless the device or the user says otherwise
 ENCODER_STEP_TOKENS = 512
@@ -15,20 +16,31 @@ _GPU_PAGE = "gpu.md"
 _SPLIT_PAGE = "fleets.md#one-model-over-several-machines"
 
 
+def _is_adapter(name: object) -> bool:
+    return bool(re.fullmatch(r"(vulkan|metal)\d+", str(name)))
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeviceConfig(PartConfig):
     backend: str = flag(
         "auto",
         "`auto` takes `torch` if there is an NVIDIA GPU and the extra `gpu`.",
-        choices=("auto", "cpu", "torch"),
+        choices=("auto", "cpu", "torch", "wgpu"),
         page=_GPU_PAGE,
     )
     device: str = flag(
-        "auto", "For the torch back end.", choices=("auto", "cpu", "cuda", "mps"), page=_GPU_PAGE
+        "auto",
+        "`cpu`, `cuda` or `mps` for the torch back end, or a name such as `vulkan0` for wgpu.",
+        rule=Rule(
+            "auto, cpu, cuda, mps, or a name that `plancha devices` lists",
+            lambda name: name in ("auto", "cpu", "cuda", "mps") or _is_adapter(name),
+        ),
+        metavar="NAME",
+        page=_GPU_PAGE,
     )
     dtype: object = flag(  # a name, or one of PyTorch's types
         "auto",
-        "Of weights and activations on the torch back end.",
+        "Of weights and activations on the torch back end, and of products on wgpu.",
         metavar="auto|bfloat16|float16|float32",
     )
     enforce_eager: bool = flag(False, "Use no CUDA graphs.")
@@ -77,12 +89,18 @@ class DeviceConfig(PartConfig):
         return self.backend == "torch" or (self.backend == "auto" and self._names_gpu)
 
     @property
+    def asks_for_wgpu(self) -> bool:
+        return self.backend == "wgpu" or (self.backend == "auto" and _is_adapter(self.device))
+
+    @property
     def _names_gpu(self) -> bool:
         return self.device in ("cuda", "mps")
 
     def features(self) -> Iterator[Feature]:
         if self._names_gpu:
             yield Feature(f"device {self.device}", [FromBackend.GPU])
+        if _is_adapter(self.device):
+            yield Feature(f"device {self.device}", [FromBackend.WGPU])
         if self.is_split:
             name = "pipeline or tensor parallelism"
             yield Feature(name, [FromBackend.WORKERS], [FromSetting.SPLIT])

@@ -20,7 +20,7 @@ _BUDGETED = (FromPolicy.BUDGET, FromPolicy.ROLLBACK, FromPolicy.SHARED_PAGES)
 # What each policy needs, and what it provides.
 _POLICIES: dict[str, tuple[Sequence[Capability], Sequence[Capability]]] = {
     "full": ([], [each for each in FromPolicy if each is not FromPolicy.BUDGET]),
-    "prefix-sliding": ([], [*_BUDGETED, FromPolicy.PORTABLE_PAGES]),
+    "prefix-sliding": ([FromBackend.RETENTION], [*_BUDGETED, FromPolicy.PORTABLE_PAGES]),
     "h2o": ([FromBackend.ATTENTION_SCORES], [FromPolicy.BUDGET]),
     "infinigen": (
         [FromSetting.CALIBRATION, FromSetting.DISK, FromBackend.ATTENTION_SCORES],
@@ -146,6 +146,8 @@ class CacheConfig(PartConfig):
 
     def features(self) -> Iterator[Feature]:
         yield Feature(f"kv_policy {self.kv_policy}", *_POLICIES[self.kv_policy], decides=FromPolicy)
+        if KV_FORMATS[self.kv_cache_dtype].kernel != KV_FORMATS["auto"].kernel:
+            yield Feature(f"kv_cache_dtype {self.kv_cache_dtype}", [FromBackend.KV_CODING])
         if fitted := KV_FORMATS[self.kv_cache_dtype].calibration:
             name, needs = f"kv_cache_dtype {self.kv_cache_dtype}", _CALIBRATIONS[fitted]
             yield Feature(name, [FromSetting.CALIBRATION, *needs], [FromSetting.CALIBRATION_USER])

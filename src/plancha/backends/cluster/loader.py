@@ -34,7 +34,9 @@ def capabilities(device: DeviceConfig) -> Feature:
     provides = [
         FromBackend.ATTENTION_SCORES,
         FromBackend.FITTED_CODING,
+        FromBackend.KV_CODING,
         FromBackend.NATIVE_KERNELS,
+        FromBackend.RETENTION,
         FromBackend.WORKERS,
     ]
     if device.tensor_parallel_size == 1:

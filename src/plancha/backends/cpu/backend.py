@@ -111,7 +111,7 @@ class CpuBackend:
         resident = [each for each in plan.matrices if each not in self._matrices]
         self._matrices |= pack_matrices(resident, threads, list(nodes))
         owners = plan.buffer_owners
-        buffers = {owner: _buffer(max_tokens, owner.width) for owner in set(owners.values())}
+        buffers = {owner: row_buffer(max_tokens, owner.width) for owner in set(owners.values())}
         self._buffers = {value: buffers[owner] for value, owner in owners.items()}
         self._vocab_size = graph.vocab_size
         # Their first rows are those that the last step wanted. A part of a model may have neither.
@@ -244,6 +244,6 @@ def _padded(rows: Floats) -> Floats:
     return np.ascontiguousarray(np.pad(rows, [(0, 0), (0, padded(rows.shape[1]) - rows.shape[1])]))
 
 
-def _buffer(rows: int, width: int) -> Floats:
+def row_buffer(rows: int, width: int) -> Floats:
     memory = reserve(4 * rows * padded(width), huge_pages=True)
     return memory.view(np.float32).reshape(rows, -1)[:, :width]

@@ -15,7 +15,6 @@ from plancha.backends.batch import (
     LowRank,
     Sample,
     Sampling,
-    state_of,
     tables_of,
 )
 from plancha.backends.kv_layout import PAGE_TOKENS
@@ -29,8 +28,6 @@ from plancha.graph.nodes import Value
 from plancha.machine import dismiss_workers
 from plancha.weights.formats import Floats
 
-# Between them, these reach every shape of tile and both ways of splitting a sum.
-_TRIAL_CHUNKS = (1, 7, 40, 47, 1)
 _HASHED_BYTES = 1 << 26
 
 
@@ -111,30 +108,6 @@ class TorchBackend:
 
     def write_page(self, index: int, content: bytes | memoryview) -> None:
         self.cache.write(index, content)
-
-    def is_invariant(self, max_tokens: int, context: int) -> bool:
-        """Whether a prompt gives the same bits whole and in pieces. It writes over the first pages.
-
-        The order of a sum is finally up to the device's own libraries and compiler.
-        """
-        groups = len(self.windows)
-        length = min(
-            sum(_TRIAL_CHUNKS), context, (self.pages - self.state_pages) // groups * PAGE_TOKENS
-        )
-        tables = tables_of(range(-(-length // PAGE_TOKENS)), groups)
-        tokens = [7919 * at % self._vocab_size for at in range(length)]
-
-        def logits(sizes: Sequence[int]) -> bytes:
-            start, rows = 0, []
-            for size in sizes:
-                if piece := tokens[start : start + min(size, max_tokens)]:
-                    chunk = Chunk(piece, start, tables, state=state_of(self))
-                    self.run(Batch([chunk], [LogitsRequest(row) for row in range(len(piece))]))
-                    rows.append(self.logits.tobytes())
-                    start += len(piece)
-            return b"".join(rows)
-
-        return logits([length] * length) == logits(_TRIAL_CHUNKS * length)
 
     def identity(self) -> bytes:
         digest = hashlib.sha256()

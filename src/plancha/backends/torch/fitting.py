@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from plancha import machine, topology
 from plancha.backends.config import DeviceConfig
+from plancha.backends.invariance import fault_in, whole_and_apart
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import (
     DRAFT_KV_SHARE,
@@ -40,6 +40,8 @@ _CUDA_STEP_TOKENS = 2048
 # What a step holds at once, for each number of its widest activation and each sampled logit.
 _ACTIVATION_BYTES = 24
 _SAMPLING_BYTES = 64
+# Between them, these reach every shape of tile and both ways of splitting a sum.
+_TRIAL_CHUNKS = (1, 7, 40, 47, 1)
 
 
 def probe(config: DeviceConfig) -> None:
@@ -91,13 +93,11 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
             backend.capture(rows, context)
         if device.uses_triton:
             backend.warm_up(workload.step_tokens)
-        if not backend.is_invariant(workload.step_tokens, context):
-            raise ModelError(
-                f"{device} gave other bits for a prompt in pieces than for the same prompt whole, "
-                "so answers would depend on the batch; try another dtype, or the cpu back end"
-            )
-        if np.isnan(backend.logits).any():  # which would have the same bits every time
-            raise ModelError(f"{device} gave logits that are not numbers; try another dtype")
+        trial = whole_and_apart(
+            backend, program.graph, _TRIAL_CHUNKS, workload.step_tokens, context
+        )
+        if fault := fault_in(*trial):
+            raise ModelError(f"{device} {fault}; try another dtype, or the cpu back end")
     if not target:
         logger.warning("The torch back end's CUDA and Metal paths have not yet run on hardware")
     logger.info("Kernels: %s", device)

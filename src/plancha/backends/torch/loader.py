@@ -24,6 +24,8 @@ def capabilities(device: DeviceConfig) -> Feature:
         FromBackend.ALL_HEADS,
         FromBackend.GPU,
         FromBackend.HOST_MEMORY,
+        FromBackend.KV_CODING,
+        FromBackend.RETENTION,
         FromBackend.WHOLE_PAGES,
     ]
     return Feature("the torch back end", provides=provides, decides=FromBackend)

@@ -1,0 +1,1 @@
+"""The back end for Vulkan and Metal: WGSL shaders, run through wgpu."""
