@@ -1,5 +1,6 @@
 """One suite for every back end. Triton's kernels run in its interpreter."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -16,7 +17,9 @@ from tests.support.subjects import REFERENCE, Subject, torch_subject
 SUBJECTS = {
     "reference": REFERENCE,
     "cpu": Subject(native, attention_error=1e-3),  # it rounds queries and weights to 15 bits
-    "wgpu": Subject(on_wgpu, attention_error=1e-4),  # it rounds keys and values to 16 bits
+    # It rounds keys and values to 16 bits.
+    "wgpu": Subject(partial(on_wgpu, has_subgroups=False), attention_error=1e-4),
+    "wgpu in slabs": Subject(partial(on_wgpu, slab_bytes=1 << 12), attention_error=1e-4),
     "torch float32": torch_subject(torch.float32),
     "torch bfloat16": torch_subject(torch.bfloat16),
     "torch float16": torch_subject(torch.float16),
@@ -33,15 +36,14 @@ def test_op(subject, case):
 
 
 @pytest.mark.parametrize("case", SERVING_CASES)
-@pytest.mark.parametrize(
-    "subject", [name for name in SUBJECTS if SUBJECTS[name].serves and name != "wgpu"]
-)
+@pytest.mark.parametrize("subject", [x for x in SUBJECTS if SUBJECTS[x].serves and "wgpu" not in x])
 def test_what_only_a_serving_back_end_has(subject, case):
+    """wgpu refuses all of these at start-up."""
     SERVING_CASES[case](SUBJECTS[subject])
 
 
 @pytest.mark.parametrize("case", ENCODER_CASES)
-@pytest.mark.parametrize("subject", ["reference", "cpu", "wgpu"])
+@pytest.mark.parametrize("subject", ["reference", "cpu", "wgpu", "wgpu in slabs"])
 def test_what_encoders_need(subject, case):
     ENCODER_CASES[case](SUBJECTS[subject])
 

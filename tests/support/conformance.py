@@ -5,7 +5,7 @@ Inputs are exact in every type, so that a back end's error is all its own.
 
 import random
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -44,6 +44,7 @@ from plancha.graph.layers import (
     Routing,
 )
 from plancha.kv.retention import PrefixSliding
+from plancha.tuning.check.weights import sound_blocks
 from plancha.weights.formats import BF16, FORMATS
 from plancha.weights.tensor import Tensor
 from tests.support.kv_statement import Layers
@@ -104,16 +105,6 @@ def floats(values):
 
 def held(values):
     return Tensor.holding("values", floats(values))
-
-
-@cache
-def sound_blocks(name):
-    """Random bits that make weights of the usual size."""
-    form, rng = FORMATS[name], np.random.default_rng(0)
-    blocks = rng.integers(0, 256, (1 << 14, form.block.itemsize), np.uint8).view(form.block)
-    with np.errstate(all="ignore"):
-        peaks = np.abs(form.decode(blocks)).max(axis=1)
-    return blocks[(peaks > 0.05) & (peaks < 0.3), 0]
 
 
 def matrix(rows, columns, name="F32", seed=0):

@@ -1,4 +1,4 @@
-"""Parity and invariance for the torch back end, on whichever device and dtype the options name."""
+"""Parity and invariance for a GPU's back end, on whichever device and dtype the options name."""
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ ROOMY = {"max_model_len": 640, "kv_cache_memory_bytes": 256 << 20, "max_num_seqs
 
 
 def load(folder, **options):
-    return LLM(folder, backend="torch", **{"threads": 1} | ROOMY | options)
+    return LLM(folder, **{"backend": "torch", "threads": 1} | ROOMY | options)
 
 
 def engine_of(llm):
@@ -60,7 +60,7 @@ def crowd():
     ]
 
 
-def check_invariance(folder, **options):
+def check_invariance(folder, has_host_tier=True, **options):
     """In company, preempted, from either tier and in graphs, the bits are as when alone."""
     uncached = load(folder, enable_prefix_caching=False, enforce_eager=True, **options)
     jobs, backend = crowd(), engine_of(uncached).backend
@@ -68,8 +68,10 @@ def check_invariance(folder, **options):
     one_context = pages * backend.page_bytes
     host_bytes = 60 * (len(backend.windows) + backend.state_pages) * backend.page_bytes
     cramped = {"kv_cache_memory_bytes": one_context, "kv_host_bytes": host_bytes}
+    if not has_host_tier:
+        del cramped["kv_host_bytes"]
     with uncached, load(folder, max_num_batched_tokens=37, **cramped, **options) as llm:
         lone, crowded = engine_of(uncached), engine_of(llm)
         together = answers(crowded, jobs, range(len(jobs)))
         assert together == [answers(lone, [job])[0] for job in jobs]
-        assert crowded.scheduler.preemptions and crowded.cache.restored
+        assert crowded.scheduler.preemptions and bool(crowded.cache.restored) == has_host_tier

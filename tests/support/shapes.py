@@ -5,10 +5,10 @@ import torch
 import transformers
 
 from plancha.models import build_model
+from plancha.tuning.check.weights import sound_blocks
 from plancha.weights.formats import BF16, FORMATS
 from plancha.weights.settings import Settings
 from plancha.weights.tensor import Tensor
-from tests.support.conformance import sound_blocks
 
 _QWEN3 = {
     "model_type": "qwen3",

@@ -5,10 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from typing import cast
 
 from plancha import machine
 from plancha.backends.config import DeviceConfig
-from plancha.backends.loading import LoadedBackend, Loader, Neighbours, Workload
+from plancha.backends.loading import Hardware, LoadedBackend, Loader, Neighbours, Workload
 from plancha.backends.sizing import OVERHEAD_BYTES
 from plancha.backends.torch import loader as torch_loader
 from plancha.backends.wgpu import loader as wgpu_loader
@@ -34,6 +36,17 @@ def usable_loaders(device: DeviceConfig, features: Sequence[Feature]) -> list[Lo
     if usable[0] is not candidates[0]:
         _warn_of_fallback(refusal)
     return usable
+
+
+def hardware_of(name: str) -> Hardware:
+    """Of a back end, whose extra may be missing."""
+    if name != "cpu":
+        {"torch": torch_loader, "wgpu": wgpu_loader}[name].require_extra()
+    return cast(Hardware, import_module(f"plancha.backends.{name}.hardware"))
+
+
+def name_of(loader: Loader) -> str:
+    return "torch" if loader is torch_loader else "wgpu" if loader is wgpu_loader else "cpu"
 
 
 def room_for_weights(loaders: Sequence[Loader], device: DeviceConfig) -> int | None:

@@ -9,11 +9,13 @@ from plancha.backends.batch import Backend
 from plancha.backends.config import STEP_TOKENS, DeviceConfig
 from plancha.backends.kv_layout import PAGE_TOKENS, KvLayout
 from plancha.capabilities import Feature
+from plancha.graph.nodes import Graph
 from plancha.graph.ops import Model
 from plancha.models.loading import LoadedModel
 
 if TYPE_CHECKING:
     from plancha._native import Threads
+    from plancha.backends.invariance import Inspectable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,3 +82,24 @@ class Loader(Protocol):
     def load(
         self, model: LoadedModel, workload: Workload, neighbours: Neighbours
     ) -> LoadedBackend: ...
+
+
+class Bare(NamedTuple):
+    """A back end for a graph alone, with no engine."""
+
+    backend: "Inspectable"
+    description: str
+    error: float  # that an op may have, as a share of its largest result
+
+
+class Hardware(Protocol):
+    """What `plancha devices` and `plancha check` ask. Each back end has such a module."""
+
+    def devices(self) -> dict[str, str]:
+        """Descriptions, by the names that `--device` takes."""
+
+    def build(self, graph: Graph, device: DeviceConfig, pages: int, rows: int) -> Bare:
+        """It has so many pages for each layer group, and those of one recurrent state."""
+
+    def prepare_timing(self, backend: Backend, context: int) -> float:
+        """Make it as fast as it would serve. Returns the bytes a second that its memory moves."""

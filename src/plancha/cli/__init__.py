@@ -16,6 +16,7 @@ from plancha.machine import share_one_heap
 _COMMANDS = {
     **{name: name for name in ("bench", "chat", "claims", "critic", "drift", "kv", "plan", "ps")},
     **{name: name for name in ("keys", "pull", "rm", "serve", "show", "transcribe", "tune")},
+    **{name: name for name in ("check", "devices")},
     "list": "list_models",
     "run-batch": "run_batch",
 }

@@ -106,6 +106,7 @@ def _flags(names: Collection[str]) -> Callable[[Command], Command]:
     return add
 
 
+device_flags = _flags({"backend", "device", "dtype", "threads", "instruction_set"})
 loading_flags = _flags(_LOADING)
 running_flags = _flags(_RUNNING)
 chat_flags = _flags(_RUNNING | _GPU | _IMAGES | {"models_dir"})

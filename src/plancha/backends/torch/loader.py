@@ -31,7 +31,7 @@ def capabilities(device: DeviceConfig) -> Feature:
     return Feature("the torch back end", provides=provides, decides=FromBackend)
 
 
-def probe(device: DeviceConfig) -> None:
+def require_extra() -> None:
     remedy = "the torch back end needs an extra: pip install 'plancha[gpu]'"
     try:
         found = str(import_module("torch").__version__)
@@ -39,6 +39,10 @@ def probe(device: DeviceConfig) -> None:
         raise ModelError(f"{remedy} ({first_line(error)})") from error
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < _LEAST_TORCH:
         raise ModelError(f"{remedy} (PyTorch {found} is too old)")
+
+
+def probe(device: DeviceConfig) -> None:
+    require_extra()
     from plancha.backends.torch import fitting
 
     fitting.probe(device)

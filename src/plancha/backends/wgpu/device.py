@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -102,6 +103,8 @@ class Device:
             self._link.flush()
             return pickle.load(self._link)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
+            with suppress(subprocess.TimeoutExpired):  # so that its own status is kept
+                self.process.wait(1)
             self._kill()
             raise DeviceError(self.failure()) from error
         except BaseException:  # an interrupt has left half a message, or a reply, on the way
@@ -132,7 +135,11 @@ def shared_device(name: str) -> Device:
     with _opening:
         if name not in _shared or _shared[name].failure():
             device = Device()
-            _shared[name] = device.open(device.find(name))
+            adapter = device.find(name)
+            alike = (
+                x for x in _shared.values() if x.adapter.name == adapter.name and not x.failure()
+            )
+            _shared[name] = next(alike, None) or device.open(adapter)
         return _shared[name]
 
 

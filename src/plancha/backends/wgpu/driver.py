@@ -74,12 +74,29 @@ class Driver:
         try:
             while len(taken) * _PROBE_BYTES < most:
                 taken.append(self._device.create_buffer(size=_PROBE_BYTES, usage=_STORAGE))
-        except wgpu.GPUOutOfMemoryError:
-            pass
+        except wgpu.GPUError as error:
+            if not _is_out_of_memory(error):
+                raise
         for buffer in taken:
             buffer.destroy()
         self._flush()
         return len(taken) * _PROBE_BYTES
+
+    def bandwidth(self) -> float:
+        """In bytes a second, read and written, as large copies move them."""
+        source, target = (
+            self._device.create_buffer(size=2 * _PROBE_BYTES, usage=_STORAGE) for _ in range(2)
+        )
+
+        def seconds(copies: int = 8) -> float:
+            started, encoder = time.perf_counter(), self._device.create_command_encoder()
+            for _ in range(copies):
+                encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
+            self._device.queue.submit([encoder.finish()])
+            self._flush()
+            return (time.perf_counter() - started) / copies
+
+        return 4 * _PROBE_BYTES / min(seconds() for _ in range(3))
 
     def allocate(self, sizes: dict[int, int]) -> None:
         for number, size in sizes.items():
@@ -88,7 +105,8 @@ class Driver:
     def release(self, numbers: Sequence[int]) -> None:
         self._recorded = (), None
         for number in numbers:
-            self._objects.pop(number, None)
+            if isinstance(dropped := self._objects.pop(number, None), wgpu.GPUBuffer):
+                dropped.destroy()
         self._flush()
 
     def write(self, writes: Sequence[Write]) -> None:
@@ -210,6 +228,13 @@ def _kind(adapter: Any) -> str:
     return _KINDS.get(adapter.info["adapter_type"], "other")
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """wgpu reports a buffer that does not fit as invalid."""
+    return isinstance(error, wgpu.GPUOutOfMemoryError | MemoryError) or "enough memory" in str(
+        error
+    )
+
+
 def main() -> None:
     # It ends when its parent does, which may first want to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -219,10 +244,10 @@ def main() -> None:
         method, arguments = pickle.load(link)
         try:
             result = getattr(driver, method)(*arguments)
-        except wgpu.GPUOutOfMemoryError:
-            result = MemoryError()
         except Exception as error:
-            result = RuntimeError(str(error) or type(error).__name__)
+            if "device is lost" in str(error):
+                sys.exit(" ".join(str(error).split()))
+            result = MemoryError() if _is_out_of_memory(error) else RuntimeError(str(error))
         pickle.dump(result, link)
         link.flush()
 

@@ -15,7 +15,7 @@ def capabilities(device: DeviceConfig) -> Feature:
 
 
 def probe(device: DeviceConfig) -> None:
-    _require_extra()
+    require_extra()
     from plancha.backends.wgpu import fitting
 
     fitting.open_device(device)
@@ -27,6 +27,6 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
     return fitting.load(model, workload, neighbours)
 
 
-def _require_extra() -> None:
+def require_extra() -> None:
     if not find_spec("wgpu"):
         raise ModelError("the wgpu back end needs an extra: pip install 'plancha[wgpu]'")

@@ -26,7 +26,7 @@ Grid = tuple[int, int, int]  # with a 0, the dispatch is left out
 THREADS = 64  # in a workgroup, unless a kernel says otherwise
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Settings:
     adapter: Adapter
     rows: int  # the most that a step has

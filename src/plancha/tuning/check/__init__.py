@@ -1,0 +1,1 @@
+"""`plancha check`: a back end on the user's own hardware, with no model and no network."""
