@@ -133,7 +133,7 @@ def _attend(
     between: dict[str, Any] = {
         "parts": program.scratch("parts", splits * out.width).buffer,
         "part_sizes": program.scratch("part sizes", 2 * splits * heads).buffer,
-        "splits": splits,
+        "SPLITS": splits,
         "heads": heads,
     }
     program.dispatch(

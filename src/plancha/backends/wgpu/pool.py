@@ -102,10 +102,10 @@ def _accessors(slabs: int, writes: bool) -> str:
         return f"{{ switch place.slab {{ {' '.join(cases)} }} }}"
 
     mode = ", read_write" * writes
+    place = "page / settings.slab_pages, page % settings.slab_pages" if slabs > 1 else "0, page"
     lines = [f"var<storage{mode}> slab{at}: array<u32>;" for at in range(slabs)] + [
         "struct Place { slab: u32, word: u32 }",
-        "fn locate(page: u32) -> Place { return Place(page / settings.slab_pages, "
-        "page % settings.slab_pages * settings.page_words); }",
+        f"fn locate(page: u32) -> Place {{ return Place({place} * settings.page_words); }}",
         f"fn read_pool(place: Place, at: u32) -> u32 {in_each('return {}[place.word + at];')}",
     ]
     writer = f"fn write_pool(place: Place, at: u32, x: u32) {in_each('{}[place.word + at] = x;')}"

@@ -68,13 +68,13 @@ def normalise(program: Program, node: nodes.Normalise) -> None:
         "reduce norm",
         lambda shape: (node.x.width // norm.run, shape.rows, 1),
         THREADS=WIDE_THREADS if norm.run > 2 * WIDE_THREADS else THREADS,
+        RUN=norm.run,
         HAS_BIASES=bool(norm.bias),
         x=node.x,
         out=node.out,
         weights=program.constant(norm.weight.values()),
         biases=program.constant(norm.bias.values()) if norm.bias else program.nothing.buffer,
         weight_count=norm.weight.columns,
-        run=norm.run,
         epsilon=float(norm.epsilon),
     )
 

@@ -1,6 +1,6 @@
 // A workgroup finds the first of a row's largest logits. It gives NONE if that is not finite.
 
-var<storage> logits: array<f32>;
+var<storage> logits: array<vec4f>;
 var<storage, read_write> tokens: array<u32>;
 
 var<workgroup> top: atomic<u32>;
@@ -14,9 +14,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   }
   workgroupBarrier();
   var best = vec2u();  // a logit and its token
-  for (var token = thread; token < settings.vocabulary; token += THREADS) {
-    let logit = sortable(logits[logits_at(group.x) + token]);
-    if logit > best.x { best = vec2(logit, token); }
+  for (var token = 4 * thread; token < settings.vocabulary; token += 4 * THREADS) {
+    let four = logits[(logits_at(group.x) + token) / 4];
+    for (var at = 0u; at < 4; at++) {
+      let own = vec2(sortable(four[at]), token + at);
+      if own.x > best.x && own.y < settings.vocabulary { best = own; }
+    }
   }
   atomicMax(&top, best.x);
   workgroupBarrier();

@@ -10,7 +10,8 @@ fn index_of(row: u32, head: u32) -> u32 {
     case BY_POSITION: { return token.position; }
     case BY_SEGMENT: {
       let chunk = chunk_at(token.chunk);
-      return u32(settings.rows > 1 && chunk.second_text > 0 && row - chunk.row >= chunk.second_text);
+      let is_second = chunk.second_text > 0 && row - chunk.row >= chunk.second_text;
+      return u32(is_second && settings.rows > 1);
     }
     default: { return listed[listed_at(row) + head]; }
   }

@@ -6,15 +6,15 @@
 const TILE = 64u;
 const OWN_ROWS = 8u;
 
-// Both are [four columns, output or row]. The spare element spreads the writes over the banks.
-var<workgroup> tile_weights: array<array<vec4<Number>, TILE>, 8>;
-var<workgroup> tile_inputs: array<array<vec4<Number>, TILE + 1>, 8>;
+// A quad is four columns. With these axes, the inner loop's indices need no checks of their bounds.
+var<workgroup> tile_weights: array<array<array<vec4<Number>, PANEL>, 4>, 8>;    // [quad, output]
+var<workgroup> tile_inputs: array<array<array<vec4<Number>, 8>, OWN_ROWS>, 8>;  // [row, quad]
 
-fn stage(weights: mat4x4f, quad: u32, output: u32) {
-  tile_weights[quad][output] = vec4<Number>(weights[0]);
-  tile_weights[quad + 1][output] = vec4<Number>(weights[1]);
-  tile_weights[quad + 2][output] = vec4<Number>(weights[2]);
-  tile_weights[quad + 3][output] = vec4<Number>(weights[3]);
+fn stage(weights: mat4x4f, quad: u32, panel: u32, lane: u32) {
+  tile_weights[quad][panel][lane] = vec4<Number>(weights[0]);
+  tile_weights[quad + 1][panel][lane] = vec4<Number>(weights[1]);
+  tile_weights[quad + 2][panel][lane] = vec4<Number>(weights[2]);
+  tile_weights[quad + 3][panel][lane] = vec4<Number>(weights[3]);
 }
 
 @compute @workgroup_size(2 * TILE)
@@ -36,20 +36,21 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   for (var block = 0u; block < settings.blocks; block++) {
     if thread < TILE {
       let weights = decode(row, block);
-      stage(weights.low, 0, thread);
-      stage(weights.high, 4, thread);
+      stage(weights.low, 0, thread / PANEL, lane);
+      stage(weights.high, 4, thread / PANEL, lane);
     }
     for (var each = 0u; each < 4; each++) {
-      tile_inputs[thread % 8][fetched + 16 * each] = vec4<Number>(x[inputs[each] + 8 * block]);
+      let four = vec4<Number>(x[inputs[each] + 8 * block]);
+      tile_inputs[fetched / OWN_ROWS + 2 * each][fetched % OWN_ROWS][thread % 8] = four;
     }
     workgroupBarrier();
     if first < job.count {
       for (var at = 0u; at < OWN_ROWS; at++) { chains[at] = chain_start(sums[at]); }
       for (var quad = 0u; quad < 8; quad++) {
-        let w = transpose(mat4x4(tile_weights[quad][lane], tile_weights[quad][lane + 16],
-                                 tile_weights[quad][lane + 32], tile_weights[quad][lane + 48]));
+        let w = transpose(mat4x4(tile_weights[quad][0][lane], tile_weights[quad][1][lane],
+                                 tile_weights[quad][2][lane], tile_weights[quad][3][lane]));
         for (var at = 0u; at < OWN_ROWS; at++) {
-          let v = tile_inputs[quad][first + at];
+          let v = tile_inputs[first / OWN_ROWS][at][quad];
           let started = fma(w[1], v.yyyy, fma(w[0], v.xxxx, chains[at]));
           chains[at] = fma(w[3], v.wwww, fma(w[2], v.zzzz, started));
         }

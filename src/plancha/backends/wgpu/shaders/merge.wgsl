@@ -9,17 +9,19 @@ var<storage, read_write> out: array<f32>;
 fn main(@builtin(global_invocation_id) id: vec3u) {
   let head = id.x / settings.dim;
   if head >= settings.heads { return; }
-  let first = (id.y * settings.heads + head) * settings.splits;
+  let first = (id.y * settings.heads + head) * SPLITS;
   var top = sinks[head];
-  for (var part = first; part < first + settings.splits; part++) { top = max(top, part_sizes[part].x); }
+  for (var split = 0u; split < SPLITS; split++) { top = max(top, part_sizes[first + split].x); }
   var total = exp(sinks[head] - top);
   var sum = 0.0;
-  for (var part = first; part < first + settings.splits; part++) {
-    // A split that saw no key may not have written its part.
-    if bitcast<u32>(part_sizes[part].y) == 0 { continue; }
-    let fade = exp(part_sizes[part].x - top);
-    total = fma(part_sizes[part].y, fade, total);
-    sum = fma(parts[part * settings.dim + id.x % settings.dim], fade, sum);
+  for (var split = 0u; split < SPLITS; split++) {
+    let size = part_sizes[first + split];
+    // A split that saw no key may not have written its part, so that is not fetched.
+    let is_empty = bitcast<u32>(size.y) == 0;
+    let part = parts[(first + select(split, 0, is_empty)) * settings.dim + id.x % settings.dim];
+    let fade = exp(size.x - top);
+    total = fma(size.y, fade, total);
+    sum = fma(select(part, 0, is_empty), fade, sum);
   }
   out[out_at(id.y) + id.x] = sum / total;
 }

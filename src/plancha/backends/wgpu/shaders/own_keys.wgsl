@@ -4,10 +4,12 @@ var<storage> keys: array<f32>;
 var<storage> values: array<f32>;
 var<storage> biases: array<f32>;  // [head, key - query + middle]
 
-struct Source { row: u32, column: u32 }
+// Rows after the `last` slot's are another input's.
+struct Source { row: u32, column: u32, last: u32 }
 
 fn source_of(chunk: Chunk, head: u32, position: u32) -> Source {
-  return Source(chunk.row + position / PAGE_TOKENS * PAGE_TOKENS, head * DIM);
+  let first = position / PAGE_TOKENS * PAGE_TOKENS;
+  return Source(chunk.row + first, head * DIM, chunk.tokens - 1 - first);
 }
 
 fn within_head(pair: vec2f, word: u32) -> vec2f {
@@ -20,7 +22,7 @@ fn key_pair(source: Source, slot: u32, word: u32) -> vec2f {
 }
 
 fn value_pair(source: Source, slot: u32, word: u32) -> vec2f {
-  let at = values_at(source.row + slot) + source.column + 2 * word;
+  let at = values_at(source.row + min(slot, source.last)) + source.column + 2 * word;
   return within_head(vec2(values[at], values[at + 1]), word);
 }
 

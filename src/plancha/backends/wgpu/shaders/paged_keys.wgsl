@@ -8,7 +8,9 @@ fn source_of(chunk: Chunk, head: u32, position: u32) -> Source {
   return head_place(chunk, head, position);
 }
 
-fn codes_of(word: u32) -> vec2f { return vec2f(bitcast<vec2i>(vec2(word << 16, word)) >> vec2(16u)); }
+fn codes_of(word: u32) -> vec2f {
+  return vec2f(bitcast<vec2i>(vec2(word << 16, word)) >> vec2(16u));
+}
 
 fn key_pair(source: Source, slot: u32, word: u32) -> vec2f {
   return codes_of(read_pool(source, word * PAGE_TOKENS + slot));

@@ -1,7 +1,7 @@
 // What both tilings of a matrix product share: which rows they take, and how an output is finished.
 //
-// Both add in this order. A row's blocks fall into at most 16 parts, of `span` blocks each. A part's
-// sum is one chain of fused multiply-adds, and the parts' sums are added from first to last.
+// Both add in this order. A row's blocks fall into at most 16 parts, of `span` blocks each.
+// A part's sum is one chain of fused multiply-adds, and the parts are added from first to last.
 // If `Number` is f16, each block has a chain of its own, which is added to its part's sum in f32.
 
 var<storage> x: array<vec4f>;

@@ -37,7 +37,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(num_workgroups) grid: vec3
   var save = chunk.saves;
   for (var done = 0u;; done++) {
     for (; batch[save] == done; save += 2) {
-      for (var own = 0u; own < OWN; own++) { write_state(batch[save + 1], first + own * THREADS, state[own]); }
+      for (var own = 0u; own < OWN; own++) {
+        write_state(batch[save + 1], first + own * THREADS, state[own]);
+      }
     }
     if done == chunk.tokens { break; }
     let row = chunk.row + done;

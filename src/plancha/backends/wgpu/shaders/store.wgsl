@@ -46,7 +46,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   squares = sum_over(vec4(squares), thread, THREADS).x;
   if epsilon >= 0 {
     let factor = inverseSqrt(squares / f32(DIM) + epsilon);
-    for (var at = thread; at < DIM; at += THREADS) { numbers[at] *= factor * norms[kind * DIM + at]; }
+    for (var at = thread; at < DIM; at += THREADS) {
+      numbers[at] *= factor * norms[kind * DIM + at];
+    }
   }
   workgroupBarrier();
   for (var at = thread; at < pairs; at += THREADS) {

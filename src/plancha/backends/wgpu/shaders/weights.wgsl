@@ -141,20 +141,20 @@ fn q6_k(row: Row, block: u32) -> Block {
   return from_unsigned(low_nibbles(words) | low, high_nibbles(words) | high, by);
 }
 
-fn four_e2m1(word: u32) -> vec4f {
-  let size = bytes_of(word) & vec4(7u);
-  let bits = select((size + 252) << vec4(22u), size * 0x3f000000, size < vec4(2u));
-  return bitcast<vec4f>(bits | ((bytes_of(word) & vec4(8u)) << vec4(28u)));
-}
-
-fn e2m1(words: vec4u) -> mat4x4f {
-  return mat4x4f(four_e2m1(words.x), four_e2m1(words.y), four_e2m1(words.z), four_e2m1(words.w));
+// 12 + twice the level of each byte's code. The sizes are 0, 1, 2, 3, 4, 6, 8 and 12.
+fn raised_e2m1(nibbles: vec4u) -> vec4u {
+  let ones = vec4(0x01010101u);
+  let beyond_four = nibbles & (((nibbles >> vec4(2u)) & ones) * 3);
+  let is_seven = beyond_four & (beyond_four >> vec4(1u)) & ones;
+  let size = (nibbles & (7 * ones)) + beyond_four + 2 * is_seven;
+  return 12 * ones + size - 2 * (size & (((nibbles >> vec4(3u)) & ones) * 15));
 }
 
 fn mxfp4(row: Row, block: u32) -> Block {
   let words = code(row, block);
-  let scale = bitcast<f32>(min((extra(row, block / 4) >> (8 * (block % 4))) & 255, 254) << 23);
-  return Block(e2m1(words) * scale, e2m1(words >> vec4(4u)) * scale);
+  let scale = bitcast<f32>(((extra(row, block / 4) >> (8 * (block % 4))) & 255) << 23);
+  return from_unsigned(raised_e2m1(low_nibbles(words)), raised_e2m1(high_nibbles(words)),
+                       (scale * vec2f(0.5, -6)).xyxy);
 }
 
 fn four_e4m3(word: u32) -> vec4f {
