@@ -11,7 +11,8 @@ RUN python -m venv /opt/plancha && /opt/plancha/bin/pip install --no-cache-dir "
 FROM python:3.12-slim
 ARG EXTRAS
 # Triton builds its launcher when it first runs.
-RUN case "$EXTRAS" in *gpu*) apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*;; esac
+RUN case ",$EXTRAS," in *,gpu,*) apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*;; esac
+RUN case ",$EXTRAS," in *,wgpu,*) apt-get update && apt-get install -y --no-install-recommends libvulkan1 mesa-vulkan-drivers && rm -rf /var/lib/apt/lists/*;; esac
 RUN groupadd --gid 10001 plancha && useradd --uid 10001 --gid 10001 --home-dir /cache --create-home plancha
 COPY --from=build /opt/plancha /opt/plancha
 ENV PATH=/opt/plancha/bin:$PATH HOME=/cache

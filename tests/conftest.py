@@ -13,6 +13,7 @@ from tests.support import environment  # noqa: F401
 from tests.support.encoders import write_encoder, write_reranker
 from tests.support.loading import load_generator
 from tests.support.models import SMALL, download, random_tokens, write_model
+from tests.support.shaders import best_device
 from tests.support.vision import write_seeing_model
 
 settings.register_profile(
@@ -51,6 +52,12 @@ def own_schedules(tmp_path_factory):
         patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.delenv("PLANCHA_MODELS_DIR", raising=False)
         yield
+
+
+@pytest.fixture
+def gpu_adapter():
+    """wgpu's best. With none, the test is skipped."""
+    return best_device().adapter
 
 
 @pytest.fixture(scope="session")

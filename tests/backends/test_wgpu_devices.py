@@ -1,6 +1,7 @@
 """Choosing a device for the wgpu back end, fitting its limits, and losing it."""
 
 import gc
+import resource
 
 import httpx
 import psutil
@@ -9,19 +10,28 @@ import pytest
 from plancha import LLM, ModelError, PlanchaError, SamplingParams
 from plancha.backends.cpu.backend import CpuBackend
 from plancha.backends.wgpu import device as devices
-from plancha.backends.wgpu import fitting, loader, shader
+from plancha.backends.wgpu import loader, sizing
 from plancha.backends.wgpu.device import Device, shared_device
 from tests.support.encoders import write_encoder
 from tests.support.engine_checks import engine_of
 from tests.support.loading import load_generator
 from tests.support.models import random_tokens, write_model
 from tests.support.servers import serving, wait_until
+from tests.support.shaders import plant
 
+pytestmark = pytest.mark.usefixtures("gpu_adapter")
+on_software = pytest.mark.usefixtures("software_adapter")
 GREEDY = SamplingParams(temperature=0, max_tokens=5, logprobs=1, ignore_eos=True)
 
 
 def answer(llm):
     return llm.generate(random_tokens(90), GREEDY)[0].outputs[0].logprobs
+
+
+@pytest.fixture
+def software_adapter(gpu_adapter):
+    if gpu_adapter.kind != "software":
+        pytest.skip("it watches a software adapter's memory")
 
 
 @pytest.fixture
@@ -103,7 +113,7 @@ def test_low_limits_cut_the_weights_the_pool_and_the_steps(tmp_path, own_device,
 
 def test_a_cards_cache_takes_a_share_of_what_it_gives(tiny_model, posing, monkeypatch):
     posing(kind="discrete")
-    monkeypatch.setattr(fitting, "_MOST_MEMORY", 512 << 20)
+    monkeypatch.setattr(sizing, "_MOST_MEMORY", 512 << 20)
     half, more = (
         engine_of(LLM(tiny_model, backend="wgpu", gpu_memory_utilization=share)).backend.kv_bytes
         for share in (0.55, 0.6)
@@ -113,18 +123,45 @@ def test_a_cards_cache_takes_a_share_of_what_it_gives(tiny_model, posing, monkey
         LLM(tiny_model, backend="wgpu", gpu_memory_utilization=0.4)
 
 
-def test_exhausted_memory_is_named_and_the_device_goes_on(tiny_model, own_device):
-    resource = pytest.importorskip("resource")
-    pid = own_device().process.pid
-    llm = LLM(tiny_model, backend="wgpu", kv_cache_memory_bytes=1 << 22)
-    expected = answer(llm)
-    size = psutil.Process(pid).memory_info().vms + (300 << 20)
-    resource.prlimit(pid, resource.RLIMIT_AS, (size, size))
+def limit_memory(device, spare):
+    """A software adapter's memory is its process's."""
+    size = psutil.Process(device.process.pid).memory_info().vms + spare
+    resource.prlimit(device.process.pid, resource.RLIMIT_AS, (size, size))
+
+
+def test_an_integrated_gpus_cache_is_fitted_to_what_it_may_have(tmp_path, posing, monkeypatch):
+    folder = write_model(tmp_path, max_position_embeddings=1 << 20)
+    posing(kind="integrated")
+    monkeypatch.setattr(Device, "free_bytes", lambda _, most: min(most, 384 << 20))
+    with pytest.raises(ModelError, match=r"do not fit the 384\.0 MiB"):
+        LLM(folder, backend="wgpu", kv_cache_memory_bytes=1 << 30)
+    assert 50 << 20 < engine_of(LLM(folder, backend="wgpu")).backend.kv_bytes < 100 << 20
+
+
+@on_software
+def test_exhausted_memory_is_measured_and_named_and_the_device_goes_on(tiny_model, own_device):
+    device = own_device()
+    expected = answer(llm := LLM(tiny_model, backend="wgpu"))
+    limit_memory(device, 450 << 20)
+    assert device.call("free_bytes", 1 << 40) == 384 << 20
     with pytest.raises(ModelError, match="the GPU has run out of memory; lower kv_cache_memory"):
         LLM(tiny_model, backend="wgpu", kv_cache_memory_bytes=1 << 30)
     assert answer(llm) == expected
 
 
+@on_software
+def test_memory_that_runs_out_in_a_step_fails_the_health_check(tmp_path, own_device):
+    device = own_device()
+    generator = load_generator(write_model(tmp_path, vocab_size=120_000), backend="wgpu")
+    body = {"model": "tiny", "prompt": random_tokens(190), "prompt_logprobs": 1}
+    with serving(generator) as url:
+        limit_memory(device, 30 << 20)
+        replies = httpx.post(f"{url}/v1/completions", json=body), httpx.get(f"{url}/health")
+    assert [each.status_code for each in replies] == [500, 503]
+    assert all("the GPU has run out of memory" in each.text for each in replies)
+
+
+@on_software
 def test_a_closed_or_dropped_model_gives_its_memory_back(tiny_model, own_device):
     device = own_device()
     driver, sizes = psutil.Process(device.process.pid), []
@@ -166,20 +203,9 @@ def test_wgpus_abort_ends_only_the_driver_and_its_cause_is_told(tiny_model, own_
     assert device.failure()
 
 
-def regrouped(monkeypatch, file, old, new):
-    assemble = shader.assemble
-
-    def changed(names, *rest):
-        kernel = assemble(names, *rest)
-        assert file not in names or old in kernel.source
-        return kernel._replace(source=kernel.source.replace(old, new)) if file in names else kernel
-
-    monkeypatch.setattr(shader, "assemble", changed)
-
-
 def test_tilings_that_differ_give_way_to_one(tiny_model, monkeypatch, caplog):
     expected = answer(LLM(tiny_model, backend="wgpu"))
-    regrouped(monkeypatch, "many_rows", "(block + 1) % settings.span == 0 || ", "")
+    plant(monkeypatch, "many_rows", "(block + 1) % settings.span == 0 || ", "")
     llm = LLM(tiny_model, backend="wgpu")
     assert engine_of(llm).backend.has_one_tiling and "tilings differ" in caplog.text
     assert answer(llm) == expected
@@ -190,6 +216,6 @@ def test_tilings_that_differ_give_way_to_one(tiny_model, monkeypatch, caplog):
     [("sum / total + f32(batch[ROWS])", "depend on the batch"), ("sqrt(-total)", "not numbers")],
 )
 def test_a_device_whose_bits_cannot_be_trusted_is_refused(tiny_model, monkeypatch, new, reason):
-    regrouped(monkeypatch, "merge", "sum / total", new)
+    plant(monkeypatch, "merge", "sum / total", new)
     with pytest.raises(ModelError, match=reason):
         LLM(tiny_model, backend="wgpu")

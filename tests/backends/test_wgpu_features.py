@@ -22,6 +22,7 @@ from tests.support.parity import assert_matches_transformers
 from tests.support.shaders import on_wgpu
 from tests.support.speculation import FixedCosts
 
+pytestmark = pytest.mark.usefixtures("gpu_adapter")
 load = partial(engine_checks.load, backend="wgpu", kv_cache_memory_bytes=16 << 20)
 PROMPT = random_tokens(150)
 

@@ -42,6 +42,9 @@ def test_a_wheel_from_a_git_url_is_small_once_installed_and_serves(tmp_path):
     assert size < 300 * MEGABYTE
     assert not [*home.rglob("site-packages/torch"), *home.rglob("site-packages/transformers")]
 
+    shaders = (CHECKOUT / "src").rglob("*.wgsl")
+    assert {x.name for x in home.rglob("*.wgsl")} == {x.name for x in shaders} != set()
+
     with launched(MEDIUM, command=[home / "bin/plancha"], cwd=tmp_path) as (url, process, _):
         reply = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").chat.completions.create(
             model=MEDIUM,

@@ -1,5 +1,6 @@
 """Real weights, against transformers in float32 and against the reference back end."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -92,6 +93,19 @@ def test_the_torch_back_ends_server_matches_transformers(small_model, longest):
         theirs = their_model(small_model)
         gap, differing = assert_matches_transformers(Served(url), theirs, prompts, 32)
     print(f"torch: largest logprob gap {gap:.4f}; {differing} of {32 * len(prompts)} tokens differ")
+
+
+def test_the_wgpu_back_ends_server_gives_the_cpus_greedy_tokens(gpu_adapter):
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS[:4]]
+    params = SamplingParams(temperature=0, max_tokens=16)
+    expected = [each.outputs[0].text for each in LLM(SMALL).chat(chats, params)]
+    with launched(SMALL, "--backend", "wgpu", "--max-model-len", 256) as (url, _, log):
+        assert f"WGSL in float32 on {gpu_adapter.name}" in log and "tilings differ" not in log
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
+        ask = partial(client.chat.completions.create, model=SMALL, temperature=0, max_tokens=16)
+        with ThreadPoolExecutor(len(chats)) as pool:
+            replies = pool.map(lambda chat: ask(messages=chat), chats)
+        assert [each.choices[0].message.content for each in replies] == expected
 
 
 def test_the_check_fails_for_a_planted_rope_base(small_model, tmp_path):

@@ -18,6 +18,7 @@ from plancha.errors import ModelError, PlanchaError, brief
 
 _LINK_BYTES = 4 << 20
 _REASON_LENGTH = 400
+_BUDGET_PERCENT = 97
 
 new_number = itertools.count().__next__
 
@@ -40,7 +41,8 @@ class Device:
 
     adapter: Adapter  # once it is open
 
-    def __init__(self) -> None:
+    def __init__(self, budget_percent: int = 0) -> None:
+        """Past that share of its budget an allocation fails, and does not spill into the host."""
         ours, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with ours, theirs:
@@ -48,7 +50,7 @@ class Device:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LINK_BYTES)
             self._link = ours.makefile("rwb")
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "plancha.backends.wgpu.driver"],
+                [sys.executable, "-P", "-m", "plancha.backends.wgpu.driver", str(budget_percent)],
                 stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
@@ -90,6 +92,14 @@ class Device:
         if isinstance(result, Exception):
             raise DeviceError(f"the GPU has failed: {_one_line(str(result))}")
         return result
+
+    def free_bytes(self, most: int) -> int:
+        """Another process asks, as wgpu gives a device up for lost once it is past its budget."""
+        probe = Device(_BUDGET_PERCENT)
+        try:
+            return int(probe.open(self.adapter).call("free_bytes", most))
+        finally:
+            probe.close()
 
     def failure(self) -> str | None:
         """Why it is gone, if it is. It never waits."""

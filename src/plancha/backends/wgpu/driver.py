@@ -20,11 +20,10 @@ from plancha.backends.wgpu.messages import Adapter, Call, Range, Reply, Write
 
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _PREFERENCE = ("discrete", "integrated", "other", "software")
-# Of the driver's budget. Past it, an allocation fails, and does not spill into the host's memory.
-_BUDGET_PERCENT = 95
 _PROBE_BYTES = 128 << 20
 # wgpu keeps a copy of what is written until the next submission.
 _UNSUBMITTED_BYTES = 64 << 20
+_RECORDED_STEPS = 8
 _USAGE = wgpu.BufferUsage
 _STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
 
@@ -32,14 +31,14 @@ _STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
 class Driver:
     """Its parent numbers the buffers and the bound kernels."""
 
-    def __init__(self) -> None:
-        set_instance_extras(["Vulkan", "Metal"], budget_for_device_creation=_BUDGET_PERCENT)
+    def __init__(self, budget_percent: int | None) -> None:
+        set_instance_extras(["Vulkan", "Metal"], budget_for_device_creation=budget_percent)
         self._adapters = sorted(
             wgpu.gpu.enumerate_adapters_sync(), key=lambda each: _PREFERENCE.index(_kind(each))
         )
         self._objects: dict[int, Any] = {}
         self._pipelines: dict[str, tuple[Any, Any]] = {}
-        self._recorded: tuple[Sequence[Call], Any] = (), None
+        self._recorded: dict[tuple[Call, ...], Any] = {}  # the least recently used first
         self._unsubmitted = 0
 
     def adapters(self) -> list[Adapter]:
@@ -77,9 +76,6 @@ class Driver:
         except wgpu.GPUError as error:
             if not _is_out_of_memory(error):
                 raise
-        for buffer in taken:
-            buffer.destroy()
-        self._flush()
         return len(taken) * _PROBE_BYTES
 
     def bandwidth(self) -> float:
@@ -103,7 +99,7 @@ class Driver:
             self._objects[number] = self._device.create_buffer(size=size, usage=_STORAGE)
 
     def release(self, numbers: Sequence[int]) -> None:
-        self._recorded = (), None
+        self._recorded.clear()
         for number in numbers:
             if isinstance(dropped := self._objects.pop(number, None), wgpu.GPUBuffer):
                 dropped.destroy()
@@ -142,13 +138,14 @@ class Driver:
             self._resize_results(size)
         self._device.queue.write_buffer(self._batch, 0, batch)
         self.write(writes)
-        commands = self._recorded[1] if self._recorded[0] == calls else self._record(calls)
-        self._recorded = (), None
+        commands = self._recorded.pop(tuple(calls), None) or self._record(calls)
         self._device.queue.submit([commands, self._copies(reads)])
         # Even with nothing to read, a step must not end before its work does.
         mapping = self._results.map_async("READ_NOSYNC", 0, max(size, 4))
         submitted = time.perf_counter()
-        self._recorded, self._unsubmitted = (calls, self._record(calls)), 0
+        self._recorded[tuple(calls)], self._unsubmitted = self._record(calls), 0
+        if len(self._recorded) > _RECORDED_STEPS:
+            del self._recorded[next(iter(self._recorded))]
         recorded = time.perf_counter()
         mapping.sync_wait()
         done = time.perf_counter()
@@ -212,7 +209,7 @@ class Driver:
     def _resize_batch(self, size: int) -> None:
         self._batch = self._device.create_buffer(size=size, usage=_STORAGE)
         self._batch_group = self._group(self._batch_layout, [self._batch])
-        self._recorded = (), None
+        self._recorded.clear()
 
     def _resize_results(self, size: int) -> None:
         usage = _USAGE.MAP_READ | _USAGE.COPY_DST
@@ -239,7 +236,8 @@ def main() -> None:
     # It ends when its parent does, which may first want to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    link, driver = socket.socket(fileno=sys.stdin.fileno()).makefile("rwb"), Driver()
+    link = socket.socket(fileno=sys.stdin.fileno()).makefile("rwb")
+    driver = Driver(int(sys.argv[1]) or None)
     while True:
         method, arguments = pickle.load(link)
         try:

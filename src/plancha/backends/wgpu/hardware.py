@@ -12,9 +12,9 @@ from plancha.backends.kv_layout import PAGE_TOKENS
 from plancha.backends.loading import Bare
 from plancha.backends.wgpu.backend import WgpuBackend
 from plancha.backends.wgpu.device import Device
-from plancha.backends.wgpu.fitting import is_half, open_device
 from plancha.backends.wgpu.kernels import build_program
 from plancha.backends.wgpu.program import Settings
+from plancha.backends.wgpu.starting import is_half, open_device
 from plancha.graph.nodes import Graph
 
 _ERROR = 1e-4  # keys and values are rounded to 16 bits

@@ -16,15 +16,15 @@ def capabilities(device: DeviceConfig) -> Feature:
 
 def probe(device: DeviceConfig) -> None:
     require_extra()
-    from plancha.backends.wgpu import fitting
+    from plancha.backends.wgpu import starting
 
-    fitting.open_device(device)
+    starting.open_device(device)
 
 
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
-    from plancha.backends.wgpu import fitting
+    from plancha.backends.wgpu import starting
 
-    return fitting.load(model, workload, neighbours)
+    return starting.load(model, workload, neighbours)
 
 
 def require_extra() -> None:
