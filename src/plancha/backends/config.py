@@ -31,8 +31,9 @@ class DeviceConfig(PartConfig):
     device: str = flag(
         "auto",
         "`cpu`, `cuda` or `mps` for the torch back end, or a name such as `vulkan0` for wgpu.",
+        parse=str.lower,
         rule=Rule(
-            "auto, cpu, cuda, mps, or a name that `plancha devices` lists",
+            "one of auto, cpu, cuda, mps, or a name that `plancha devices` lists",
             lambda name: name in ("auto", "cpu", "cuda", "mps") or _is_adapter(name),
         ),
         metavar="NAME",
