@@ -21,9 +21,10 @@ MANUAL = "\n".join(PAGES.values()).replace("\\\n", " ")
 # Those of the other programs that the manual runs.
 OTHERS_FLAGS = """
     --build-arg --cb-failure-threshold --cb-timeout-duration-secs --decode --fp8-as-q8
-    --forbid-skips --from-file --fuse-gate-up-exps --fuse-qkv --gpus --health-check-interval-secs
-    --health-failure-threshold --init --mistral-format --now --peer --policy --prefill
-    --retry-max-retries --reuse-values --tests --tiny --vllm-pd-disaggregation --worker-urls
+    --forbid-skips --from-file --fuse-gate-up-exps --fuse-qkv --gpus --group-add
+    --health-check-interval-secs --health-failure-threshold --init --mistral-format --now --peer
+    --policy --prefill --retry-max-retries --reuse-values --tests --tiny --vllm-pd-disaggregation
+    --worker-urls
 """
 
 
