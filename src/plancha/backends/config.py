@@ -7,6 +7,7 @@ from os import PathLike
 
 from plancha.capabilities import Feature, FromBackend, FromSetting
 from plancha.flags import PartConfig, Rule, flag, whole
+from plancha.weights.settings import Settings
 
 STEP_TOKENS = 256  # unless the device or the user says otherwise
 ENCODER_STEP_TOKENS = 512
@@ -14,6 +15,16 @@ DRAFT_ROWS = 128  # in one step of a drafter. Drafts do not pay in larger batche
 
 _GPU_PAGE = "gpu.md"
 _SPLIT_PAGE = "fleets.md#one-model-over-several-machines"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype or "auto").removeprefix("torch.").lower()
+
+
+def float16_fault(model: Settings) -> str | None:
+    """Why a model with this config cannot be computed in float16, if it cannot."""
+    is_gemma = model.text("model_type", "").startswith("gemma")
+    return "Gemma's activations overflow float16" if is_gemma else None
 
 
 def _is_adapter(name: object) -> bool:

@@ -22,6 +22,8 @@ _KV_SHARE = 0.5
 IMAGE_CACHE_BYTES = 128 << 20
 # A draft model's KV cache, as a share of the main one's bytes.
 DRAFT_KV_SHARE = 0.25
+# Of a card's memory, unless the user gives another. It is vLLM's default.
+CARD_SHARE = 0.92
 
 
 class Needs(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from plancha import machine
+from plancha.backends.config import dtype_name, float16_fault
 from plancha.errors import ModelError, brief
 from plancha.weights.settings import Settings
 
@@ -69,7 +70,7 @@ def choose_device(device: str, dtype: object, config: Settings) -> Device:
         raise ModelError(f"PyTorch {torch.__version__} finds no {device} device on this machine")
     # Older cards have neither bfloat16 nor the matrix instructions that Triton uses.
     is_old = device == "cuda" and torch.cuda.get_device_capability() < _AMPERE
-    chosen = _choose_dtype(str(dtype or "auto").removeprefix("torch.").lower(), config, is_old)
+    chosen = _choose_dtype(dtype_name(dtype), config, is_old)
     is_nvidia = device == "cuda" and not torch.version.hip
     uses_triton = is_nvidia and not is_old and chosen != torch.float32
     if uses_triton and not find_spec("triton"):
@@ -82,8 +83,8 @@ def _choose_dtype(name: str, config: Settings, is_old: bool) -> torch.dtype:
     faults = {}
     if is_old:
         faults[torch.bfloat16] = "this GPU is older than Ampere, and has no bfloat16"
-    if config.text("model_type", "").startswith("gemma"):
-        faults[torch.float16] = "Gemma's activations overflow float16"
+    if fault := float16_fault(config):
+        faults[torch.float16] = fault
     if name == "auto":
         is_half = "float16" in (config.values.get("dtype"), config.values.get("torch_dtype"))
         choices = [torch.float16] * is_half + [torch.bfloat16, torch.float16, torch.float32]

@@ -14,6 +14,7 @@ from plancha.backends.config import DeviceConfig
 from plancha.backends.invariance import fault_in, whole_and_apart
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
 from plancha.backends.sizing import (
+    CARD_SHARE,
     DRAFT_KV_SHARE,
     OVERHEAD_BYTES,
     Needs,
@@ -34,9 +35,7 @@ from plancha.weights.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# vLLM's defaults.
-_CUDA_SHARE = 0.92
-_CUDA_STEP_TOKENS = 2048
+_CUDA_STEP_TOKENS = 2048  # vLLM's default
 # What a step holds at once, for each number of its widest activation and each sampled logit.
 _ACTIVATION_BYTES = 24
 _SAMPLING_BYTES = 64
@@ -182,7 +181,7 @@ def _cuda_room(workload: Workload) -> int:
     free, total = torch.cuda.mem_get_info()
     if workload.kv_cache_memory_bytes:
         return free
-    wanted = int(total * (workload.gpu_memory_utilization or _CUDA_SHARE))
+    wanted = int(total * (workload.gpu_memory_utilization or CARD_SHARE))
     if workload.gpu_memory_utilization and wanted > free:
         raise ModelError(
             f"gpu_memory_utilization asks for {format_bytes(wanted)} of the GPU's "

@@ -131,7 +131,7 @@ class Driver:
         self, calls: Sequence[Call], batch: bytes, writes: Sequence[Write], reads: Sequence[Range]
     ) -> Reply:
         """Steps mostly repeat their calls, so these are recorded again while the GPU works."""
-        started, size = time.perf_counter(), sum(each.size for each in reads)
+        size = sum(each.size for each in reads)
         if len(batch) > self._batch.size:
             self._resize_batch(2 * len(batch))
         if size > self._results.size:
@@ -151,7 +151,7 @@ class Driver:
         done = time.perf_counter()
         content = bytes(self._results.read_mapped(copy=False)[:size])
         self._results.unmap()
-        return Reply(content, recorded - submitted, done - recorded, submitted - started)
+        return Reply(content, recorded - submitted, done - recorded)
 
     def _record(self, calls: Sequence[Call]) -> Any:
         """wgpu's own wrappers would take longer than all the rest. `finish` reports any error."""

@@ -32,4 +32,3 @@ class Reply(NamedTuple):
     content: bytes  # of the ranges that were read, one after another
     recording_seconds: float  # of the next step, while this one ran
     waiting_seconds: float  # for the GPU, after that
-    submitting_seconds: float

@@ -8,6 +8,7 @@ from plancha import machine
 from plancha.backends.config import ENCODER_STEP_TOKENS
 from plancha.backends.loading import Neighbours, Workload
 from plancha.backends.sizing import (
+    CARD_SHARE,
     DRAFT_KV_SHARE,
     OVERHEAD_BYTES,
     Needs,
@@ -30,7 +31,6 @@ _MOST_ROWS = 65535  # as a dispatch has no more workgroups along one axis
 # Mesa 22's software driver leaves a shader's loops after 65,535 turns in all, and says nothing.
 _MOST_SOFTWARE_ROWS = 512
 _MOST_MEMORY = 1 << 40
-_CARD_SHARE = 0.92
 # An integrated GPU's buffers take the host's memory at once, and not as they are written.
 _SHARED_MEMORY_CONTEXTS = 8
 
@@ -117,7 +117,7 @@ def _needs(sketch: Program, rows: int) -> Needs:
 def _own_room(free: int, workload: Workload, needs: Needs, promised: int) -> Room:
     """All of it is for the caches, as nothing else there needs it."""
     if not workload.kv_cache_memory_bytes:
-        free = int(free * (workload.gpu_memory_utilization or _CARD_SHARE))
+        free = int(free * (workload.gpu_memory_utilization or CARD_SHARE))
     caches = max(0, free - promised - needs.weight_bytes - needs.working_bytes)
     share = DRAFT_KV_SHARE / (1 + DRAFT_KV_SHARE) if promised else 0
     return Room(free, promised + int(caches * share))

@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from plancha import topology
-from plancha.backends.config import DeviceConfig
+from plancha.backends.config import DeviceConfig, dtype_name, float16_fault
 from plancha.backends.cpu.sampler import HostSampler
 from plancha.backends.invariance import fault_in, whole_and_apart
 from plancha.backends.loading import LoadedBackend, Neighbours, Workload
-from plancha.backends.sizing import (
-    log_memory,
-)
+from plancha.backends.sizing import log_memory
 from plancha.backends.wgpu.backend import WgpuBackend
 from plancha.backends.wgpu.device import Device, DeviceError, shared_device
 from plancha.backends.wgpu.kernels import build_program
@@ -44,13 +42,13 @@ def open_device(config: DeviceConfig) -> Device:
 
 
 def is_half(config: DeviceConfig) -> bool:
-    return _dtype_name(config) in ("float16", "half")
+    return dtype_name(config.dtype) in ("float16", "half")
 
 
 def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> LoadedBackend:
     config, graph, device = workload.device, record(model.network), open_device(workload.device)
-    if is_half(config) and model.checkpoint.config.text("model_type", "").startswith("gemma"):
-        raise ModelError("dtype cannot be float16: Gemma's activations overflow float16")
+    if is_half(config) and (fault := float16_fault(model.checkpoint.config)):
+        raise ModelError(f"dtype cannot be float16: {fault}")
     if not neighbours.target:
         _warn(config, device.adapter)
     with _starting(), ExitStack() as cleanup:
@@ -61,6 +59,7 @@ def load(model: LoadedModel, workload: Workload, neighbours: Neighbours) -> Load
         sampler = HostSampler(graph.vocab_size, threads, neighbours.thread_pools)
         backend = WgpuBackend(build_program(graph, settings), device, sampler)
         cleanup.callback(backend.close)
+        backend.compile()
         _ensure_invariance(backend)
         cleanup.pop_all()
     number = "float16" if settings.is_half else "float32"
@@ -79,7 +78,6 @@ def _ensure_invariance(backend: WgpuBackend) -> None:
     sizes = _TRIAL_CHUNKS, settings.rows, settings.context
 
     def fault() -> str | None:
-        backend.compile()
         return fault_in(*whole_and_apart(backend, graph, *sizes))
 
     if not fault():
@@ -90,16 +88,12 @@ def _ensure_invariance(backend: WgpuBackend) -> None:
     logger.warning("This driver's tilings differ in their bits, so prompts take the slower one too")
 
 
-def _dtype_name(config: DeviceConfig) -> str:
-    return str(config.dtype or "auto").removeprefix("torch.").lower()
-
-
 def _warn(config: DeviceConfig, adapter: Adapter) -> None:
     if adapter.kind == "software":
         logger.warning("%s is no GPU, and is far slower than --backend cpu", adapter.model)
     else:
         logger.warning("The wgpu back end has not yet run on a GPU; `plancha check` tests yours")
-    if not (is_half(config) or _dtype_name(config) in ("auto", "float32", "float")):
+    if not (is_half(config) or dtype_name(config.dtype) in ("auto", "float32", "float")):
         logger.warning("Only the dtype float16 has an effect on the wgpu back end")
     if config.enforce_eager:
         logger.warning("enforce_eager has no effect on the wgpu back end")
