@@ -25,7 +25,7 @@ from plancha.engine.request import Request
 from plancha.engine.speculation.acceptance import DraftToken, grade_of
 from plancha.engine.speculation.costs import ModelCosts, StepCosts
 from plancha.engine.speculation.source import Offer
-from plancha.engine.speculation.stepwise import TRIAL_STEPS, StepwiseDrafter
+from plancha.engine.speculation.stepwise import TRIAL_STEPS, StepwiseDrafter, worth_a_step
 from plancha.kv.manager import KvCacheManager
 from plancha.models.drafters.dflash import DFlash
 
@@ -138,13 +138,9 @@ class BlockDrafter(ModelCosts):
         return ((sample.token, math.exp(sample.logprob)) for sample in samples)
 
     def _worthwhile(self, offers: Mapping[Request, Offer]) -> list[Request]:
-        gains, costs = {}, self.costs
-        for request, offer in offers.items():
-            gain = sum(max(0, each - offer.row_price) for each in self._chances[: offer.most])
-            seconds = self._network.block_size * costs.row(len(request.tokens))
-            if gain > offer.second_price * seconds:
-                gains[request] = gain - offer.second_price * seconds
-        price = max((offers[request].second_price for request in gains), default=0)
-        if sum(gains.values()) > price * (costs.first_row - costs.further_row):
-            return list(gains)
-        return list(offers)[: self._calls % TRIAL_STEPS == 0]
+        gains = {
+            request: sum(max(0, each - offer.row_price) for each in self._chances[: offer.most])
+            for request, offer in offers.items()
+        }
+        paying = worth_a_step(gains, offers, self.costs, self._network.block_size)
+        return paying or list(offers)[: self._calls % TRIAL_STEPS == 0]

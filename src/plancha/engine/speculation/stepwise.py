@@ -22,6 +22,20 @@ def _grade(request: Request, sample: Sample) -> int:
     return grade_of(1 - math.exp(second - best))
 
 
+def worth_a_step(
+    gains: Mapping[Request, float], offers: Mapping[Request, Offer], costs: StepCosts, rows: int
+) -> list[Request]:
+    """Those whose gains pay for so many of a drafter's rows, if together they pay for its step."""
+    profits = {}
+    for request, gain in gains.items():
+        seconds = rows * costs.row(len(request.tokens))
+        if (profit := gain - offers[request].second_price * seconds) > 0:
+            profits[request] = profit
+    price = max((offers[request].second_price for request in profits), default=0)
+    is_paid = sum(profits.values()) > price * (costs.first_row - costs.further_row)
+    return list(profits) if is_paid else []
+
+
 class StepwiseDrafter(ModelCosts, ABC):
     def __init__(self, costs: StepCosts, vocab_size: int) -> None:
         self.costs = costs
@@ -62,12 +76,8 @@ class StepwiseDrafter(ModelCosts, ABC):
         for request, chance in chances.items():
             offer = offers[request]
             # Once its grade is known, a poor token is dropped and costs no row.
-            gain = sum(
+            gains[request] = sum(
                 share * max(0, chance * rate - offer.row_price)
                 for share, rate in offer.rates.outlook()
             )
-            if (gain := gain - offer.second_price * self.costs.row(len(request.tokens))) > 0:
-                gains[request] = gain
-        price = max((offers[request].second_price for request in gains), default=0)
-        is_paid = sum(gains.values()) > price * (self.costs.first_row - self.costs.further_row)
-        return dict.fromkeys(gains if is_paid else ())
+        return dict.fromkeys(worth_a_step(gains, offers, self.costs, rows=1))

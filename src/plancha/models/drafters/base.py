@@ -1,9 +1,9 @@
 """What drafters have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Protocol
 
 from plancha.graph.drafts import with_follower
@@ -71,3 +71,7 @@ class Recursive(Trained):
     @staticmethod
     def paired(state: AttentionState) -> AttentionState:
         return replace(state, only_drafts=True, skips_first=True, index=None)
+
+
+def side_by_side(ops: Ops, parts: Iterable[Value]) -> Value:
+    return reduce(lambda x, y: ops.join(x, y, 1), parts)

@@ -5,7 +5,6 @@ Each layer's keys and values for the text so far come straight from the target's
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -13,11 +12,11 @@ from plancha.graph.layers import Linear
 from plancha.graph.nodes import Value
 from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention, Block
-from plancha.models.drafters.base import Trained
-from plancha.models.drafters.separate import Separate, side_by_side
+from plancha.models.drafters.base import Trained, side_by_side
+from plancha.models.drafters.separate import Separate
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
-from plancha.weights.formats import Blocks, Floats
+from plancha.weights.formats import Floats
 from plancha.weights.settings import Settings
 
 _MAX_BLOCK = 64
@@ -51,13 +50,9 @@ class Selector:
             weights.move(f"{book}.weight", book)
         self._books = [weights.tensor(book, vocab_size, rank) for book in books]
 
-    @cached_property
-    def _stored(self) -> list[Blocks]:
-        return [book.read(0, book.rows) for book in self._books]
-
-    def load(self) -> int:
-        """Read its tables, and return their bytes."""
-        return sum(each.nbytes for each in self._stored)
+    def load(self) -> None:
+        """Read its tables, which `walk` needs."""
+        self._stored = [book.read(0, book.rows) for book in self._books]
 
     def walk(
         self, anchor: int, positions: Sequence[tuple[list[tuple[int, float]], Floats]]

@@ -6,8 +6,8 @@ from plancha.graph.layers import AttentionState
 from plancha.graph.nodes import Value
 from plancha.graph.ops import Ops
 from plancha.models.blocks import Attention
-from plancha.models.drafters.base import Recursive
-from plancha.models.drafters.separate import Separate, side_by_side
+from plancha.models.drafters.base import Recursive, side_by_side
+from plancha.models.drafters.separate import Separate
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
 from plancha.weights.settings import Settings

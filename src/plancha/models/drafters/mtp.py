@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import cast
 
 import numpy as np
@@ -11,7 +10,7 @@ from plancha.graph.nodes import Value
 from plancha.graph.ops import Model, Ops
 from plancha.models.blocks import Attention, Residual
 from plancha.models.deepseek_v3 import DeepseekV3
-from plancha.models.drafters.base import Recursive
+from plancha.models.drafters.base import Recursive, side_by_side
 from plancha.models.llama import Llama
 from plancha.models.parameters import Parameters
 from plancha.models.qwen3_5 import Qwen35
@@ -106,7 +105,7 @@ class _StreamsMtp(Recursive):
             ops.linear(ops.join(token, ops.columns(hidden, range(at, at + width)), 1), self._join)
             for at in range(0, hidden.width, width)
         )
-        x = reduce(lambda x, y: ops.join(x, y, 1), streams)
+        x = side_by_side(ops, streams)
         for connection, block in self._layer:
             x = connection.run(ops, x, block)
         return x

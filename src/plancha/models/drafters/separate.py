@@ -82,10 +82,3 @@ class Separate(Llama):
         if not all(0 <= each < self.target.vocab_size for each in targets):
             raise self.weights.error("is a drafter for a model with another vocabulary")
         return np.array(targets)
-
-
-def side_by_side(ops: Ops, parts: Sequence[Value]) -> Value:
-    first, *rest = parts
-    for part in rest:
-        first = ops.join(first, part, 1)
-    return first
