@@ -15,7 +15,7 @@ from plancha.server.mcp.responses_request import McpTool, approved_calls, as_fun
 from plancha.server.mcp.session import Outcome, Tool, Wish
 from plancha.server.protocols.reply import Block
 from plancha.server.protocols.responses import ResponsesBody, ResponsesReply
-from plancha.server.protocols.responses.reply import echo_of
+from plancha.server.protocols.responses.reply import echo_of, usage_of
 from plancha.server.protocols.responses.request import all_inputs
 from plancha.server.protocols.toolbox import paragraphs
 from plancha.server.service import Service
@@ -111,13 +111,7 @@ class ResponsesLoop(ToolLoop[ResponsesReply]):
             "status": "failed" if error else "incomplete" if is_cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "output": self.output,
-            "usage": {
-                "input_tokens": used.prompt,
-                "input_tokens_details": {"cached_tokens": used.cached, "cache_write_tokens": 0},
-                "output_tokens": used.generated,
-                "output_tokens_details": {"reasoning_tokens": reasoning},
-                "total_tokens": used.prompt + used.generated,
-            },
+            "usage": usage_of(used.prompt, used.cached, used.generated, reasoning),
         }
         if error:
             message = responses_error(error)[1]["error"]["message"]

@@ -42,6 +42,16 @@ def echo_of(body: ResponsesBody) -> Json:
     return body.model_dump(include=_ECHOED) | {"tools": tools}
 
 
+def usage_of(prompt: int, cached: int, generated: int, reasoning: int) -> Json:
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": generated,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + generated,
+    }
+
+
 class ResponsesReply(BlockReply):
     def __init__(self, service: Service, body: ResponsesBody) -> None:
         request = Translation(service, body)
@@ -67,16 +77,9 @@ class ResponsesReply(BlockReply):
 
     def result(self) -> Json:
         [choice] = self.choices
-        usage = {
-            "input_tokens": choice.request.prompt_length,
-            "input_tokens_details": {
-                "cached_tokens": choice.cached_tokens,
-                "cache_write_tokens": 0,
-            },
-            "output_tokens": self.tokens,
-            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
-            "total_tokens": choice.request.prompt_length + self.tokens,
-        }
+        usage = usage_of(
+            choice.request.prompt_length, choice.cached_tokens, self.tokens, self.reasoning_tokens
+        )
         return self.envelope("incomplete" if self.is_cut_off else "completed") | {
             "output": list(map(self._finished_item, self.blocks)),
             "incomplete_details": {"reason": "max_output_tokens"} if self.is_cut_off else None,
