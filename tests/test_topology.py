@@ -34,6 +34,33 @@ RK3588 = {"cores": [(n,) for n in range(8)]} | {
 GRAVITON = {"cores": [(n,) for n in range(16)]}
 
 
+def by_cpu(name, values):
+    return {f"system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+
+
+# These have the numbers of machines that the hwloc and util-linux projects have recorded.
+CORE_I7_1370P = {
+    "cores": [(2 * n, 2 * n + 1) for n in range(6)] + [(n,) for n in range(12, 20)]
+} | by_cpu(
+    "cpufreq/cpuinfo_max_freq",
+    [megahertz * 1000 for megahertz in [5000] * 4 + [5200, 5200, 5000, 5000] * 2 + [3900] * 8],
+)
+GB10 = {"cores": [(n,) for n in range(20)]} | by_cpu(
+    "cpu_capacity", [718] * 5 + [997] * 5 + [731] * 5 + [1017] * 4 + [1024]
+)
+CORTEX_X3 = {"cores": [(n,) for n in range(8)]} | by_cpu(
+    "cpu_capacity", [280] * 3 + [855] * 4 + [1024]
+)
+TWO_XEONS_4108 = {
+    "cores": [(n, n + 16) for n in range(16)],
+    "system/node/node0/cpulist": "0-7,16-23",
+    "system/node/node1/cpulist": "8-15,24-31",
+}
+FOUR_OPTERONS = {"cores": [(n,) for n in range(32)]} | {
+    f"system/node/node{n}/cpulist": f"{4 * n}-{4 * n + 3}" for n in range(8)
+}
+
+
 @pytest.fixture
 def lay_out(tmp_path, monkeypatch):
     def write(layout, allowed=None, quota="max"):
@@ -88,6 +115,24 @@ def test_arms_little_cores_are_left_out(lay_out):
     assert by_default(lay_out(RK3588)) == [Placement((n,)) for n in range(4, 8)]
 
 
+def test_efficiency_cores_that_the_kernel_does_not_list_are_known_by_their_clock(lay_out):
+    assert by_default(lay_out(CORE_I7_1370P)) == [Placement((n, n + 1)) for n in range(0, 12, 2)]
+
+
+def test_a_core_whose_hyperthread_is_offline_is_no_efficiency_core(lay_out):
+    clocks = by_cpu("cpufreq/cpuinfo_max_freq", [5_200_000, 5_200_000, 5_000_000])
+    assert [core.speed for core in read_cores(lay_out({"cores": [(0, 1), (2,)]} | clocks))] == [
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(("layout", "cpus"), [(GB10, range(20)), (CORTEX_X3, range(3, 8))])
+def test_arms_big_cores_take_shares_by_their_capacity(lay_out, layout, cpus):
+    speeds = {(n,): layout[f"system/cpu/cpu{n}/cpu_capacity"] / 1024 for n in cpus}
+    assert {each.cpus: each.speed for each in by_default(lay_out(layout))} == speeds
+
+
 def test_like_cores_are_not_bound(lay_out):
     assert by_default(lay_out(GRAVITON)) == [Placement()] * 16
 
@@ -99,6 +144,16 @@ def test_two_sockets_get_equal_shares(lay_out):
     assert place_threads(20, read_cores(root)) == (
         [Placement(first, 0)] * 10 + [Placement(second, 1)] * 10
     )
+
+
+def test_two_recorded_sockets_get_a_thread_on_each_core(lay_out):
+    expected = [Placement((n, n + 16), n // 8) for n in range(16)]
+    assert by_default(lay_out(TWO_XEONS_4108)) == expected
+
+
+def test_a_job_whose_cpuset_spans_two_nodes_uses_both(lay_out):
+    root = lay_out(FOUR_OPTERONS, allowed=range(6))
+    assert by_default(root) == [Placement((n,), n // 4) for n in range(6)]
 
 
 def test_a_quota_binds_nothing_as_other_containers_share_the_cores(lay_out):
@@ -116,7 +171,12 @@ def test_a_sandbox_without_sysfs_counts_every_cpu(lay_out):
 
 @pytest.mark.parametrize(
     ("levels", "threads"),
-    [({"Performance": 8, "Efficiency": 2}, 8), ({"Performance": 4, "Efficiency": 6}, 4), ({}, 10)],
+    [
+        ({"Performance": 8, "Efficiency": 2}, 8),
+        ({"Performance": 4, "Efficiency": 6}, 4),
+        ({"Super": 4, "Performance": 6}, 10),
+        ({}, 10),
+    ],
 )
 def test_a_mac_uses_its_performance_cores(lay_out, monkeypatch, levels, threads):
     root, lines = lay_out({"cores": []}, allowed=range(10)), ["hw.physicalcpu: 10"]

@@ -13,8 +13,8 @@ from plancha import machine
 # Against a performance core, where the system does not say. They are rough, and only set where
 # a thread starts: one that is done early takes over the others' tasks.
 _ATOM_SPEED, _APPLE_EFFICIENCY_SPEED, _SECOND_THREAD_SPEED = 0.5, 0.3, 0.5
-# Cores of one kind differ by a few percent, and Arm's prime and big ones by up to a quarter.
-_FAST = 0.7
+# Cores of one kind differ by a few percent, and Arm's prime and big ones by up to a third.
+_ALIKE, _FAST = 0.9, 0.65
 
 
 class Core(NamedTuple):
@@ -57,7 +57,7 @@ def place_threads(count: int, cores: Sequence[Core]) -> list[Placement]:
     nodes: dict[int, list[Core]] = defaultdict(list)
     for core in fast:
         nodes[core.node].append(core)
-    is_uniform = len(nodes) == 1 and len(fast) == len(cpus)
+    is_uniform = len(nodes) == 1 and len(cores) == len(cpus) and cores[-1].speed >= _ALIKE
     if is_uniform or count > len(cpus):
         return [Placement()] * count
     if count >= len(fast):
@@ -91,20 +91,35 @@ def _linux_cores(devices: Path) -> list[Core]:
         spans = (each.split("-") for each in machine.text_of(path).strip().split(",") if each)
         return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
-    allowed, atoms = os.sched_getaffinity(0), listed(devices / "cpu_atom/cpus")
+    allowed = os.sched_getaffinity(0)
+    folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in sorted(allowed)}
+    siblings = {cpu: listed(own / "topology/thread_siblings_list") for cpu, own in folders.items()}
+    atoms = listed(devices / "cpu_atom/cpus") or _unlisted_atoms(folders, siblings)
     node_of = {
         cpu: int(folder.name.removeprefix("node"))
         for folder in devices.glob("system/node/node[0-9]*")
         for cpu in listed(folder / "cpulist")
     }
     capacities = {}
-    for cpu in sorted(allowed):
-        folder = devices / f"system/cpu/cpu{cpu}"
-        siblings = listed(folder / "topology/thread_siblings_list") & allowed | {cpu}
+    for cpu, folder in folders.items():
+        core = tuple(sorted(siblings[cpu] & allowed | {cpu}))
         capacity = int(machine.text_of(folder / "cpu_capacity") or 1024)
-        capacities[tuple(sorted(siblings))] = 1024 * _ATOM_SPEED if cpu in atoms else capacity
+        capacities[core] = 1024 * _ATOM_SPEED if cpu in atoms else capacity
     best = max(capacities.values())
     return [Core(cpus, node_of.get(cpus[0], 0), each / best) for cpus, each in capacities.items()]
+
+
+def _unlisted_atoms(folders: dict[int, Path], siblings: dict[int, set[int]]) -> set[int]:
+    """A kernel that is older than the CPU does not list Intel's efficiency cores.
+
+    They have no hyperthreads, and a lower clock than any core that has.
+    """
+    clocks = {
+        cpu: int(machine.text_of(folder / "cpufreq/cpuinfo_max_freq") or 0)
+        for cpu, folder in folders.items()
+    }
+    least = min((clock for cpu, clock in clocks.items() if len(siblings[cpu]) > 1), default=0)
+    return {cpu for cpu, clock in clocks.items() if clock < _ALIKE * least}
 
 
 def _apple_cores() -> list[Core]:
