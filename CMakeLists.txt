@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc)
 
-# Symbols are kept, so that profiles name the kernels.
+# The copy in the build folder keeps its symbols, so that a profile of it names the kernels.
 nanobind_add_module(_native NOMINSIZE NOSTRIP csrc/bindings.cpp)
 target_link_libraries(_native PRIVATE plancha_core)
 install(TARGETS _native LIBRARY DESTINATION plancha)

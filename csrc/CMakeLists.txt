@@ -31,6 +31,7 @@ add_library(plancha_core STATIC
   runtime/program_recurrent.cpp
   runtime/recurrent.cpp
   runtime/routing.cpp
+  runtime/row_jobs.cpp
   runtime/sampler.cpp
   runtime/scale_search.cpp
   runtime/sweep.cpp

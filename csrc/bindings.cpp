@@ -174,7 +174,8 @@ class BoundProgram : public Program {
             .tasks_per_thread = positive(field<uint16_t>(schedule, "tasks_per_thread")),
             .prefetch_bytes = field<uint16_t>(schedule, "prefetch_bytes"),
             .streams = std::min(kMaxStreams, positive(field<int>(schedule, "streams"))),
-            .unpack_tokens = positive(field<int>(schedule, "unpack_tokens"))};
+            .unpack_tokens = positive(field<int>(schedule, "unpack_tokens")),
+            .barrier_columns = field<uint16_t>(schedule, "barrier_columns")};
   }
 
   template <class... Traits>

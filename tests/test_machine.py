@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from plancha.machine import available_memory, may_have_gpu, usable_threads
+from plancha.machine import amd_family, available_memory, may_have_gpu, usable_threads
 
 GIB = 1 << 30
 
@@ -67,3 +67,12 @@ def test_a_gpu_is_suspected_from_its_drivers_device(tmp_path, monkeypatch, devic
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev" / device).touch()
     assert may_have_gpu(tmp_path) is expected
+
+
+@pytest.mark.parametrize(("maker", "expected"), [("AuthenticAMD", 26), ("GenuineIntel", 0)])
+def test_only_amds_cpus_have_an_amd_family(tmp_path, maker, expected):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(
+        f"vendor_id\t: {maker}\ncpu family\t: 26\nmodel\t\t: 2\n"
+    )
+    assert amd_family(tmp_path) == expected

@@ -18,7 +18,7 @@ namespace {
 using namespace plancha;
 
 constexpr int kRows = 512, kColumns = 512;
-constexpr Schedule kSchedule = {12, 384 << 10, 1, 4096, 4, 5};
+constexpr Schedule kSchedule = {12, 384 << 10, 1, 4096, 4, 5, 0};
 
 void run_ours(const char* instruction_set, const char* name, int tokens) {
   const WeightFormat& format = find_format(find_kernels(instruction_set), name);

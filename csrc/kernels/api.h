@@ -54,6 +54,10 @@ struct FloatSpan {
   int size = 0;
 };
 
+struct Range {
+  int begin, end;
+};
+
 // The arguments of a row-wise op. Each op says what it makes of them, in rowwise.h.
 struct RowCall {
   Rows inputs[2];
@@ -61,6 +65,7 @@ struct RowCall {
   float number;
   int size;
   Rows out;
+  Range columns = {0, out.width};  // to write
 };
 
 // An op in which each row of the output depends only on the same row of the inputs.
@@ -68,6 +73,9 @@ struct RowOp {
   const char* name;
   bool (*fits)(const RowCall&);  // whether `run` would stay within its arguments
   void (*run)(const RowCall&, int row);
+  // If not null, the op can write any pieces of a row that have this many columns each. It reads no
+  // others, unless a piece is shorter than the call's size.
+  int (*piece_columns)(const RowCall&) = nullptr;
 };
 
 struct Product {
@@ -110,10 +118,6 @@ struct Tiling {
 // The most tiles that one call of `multiply` may be given.
 constexpr int kMaxBlockTiles = 64;
 
-struct Range {
-  int begin, end;
-};
-
 constexpr int kMaxStreams = 8;
 
 // A run of panels. If the tiling streams, then also those that are a multiple of `distance` further
@@ -136,8 +140,8 @@ struct WeightFormat {
   int max_tile_tokens;
   int max_unpacked_tile_tokens;  // 0 if it is never unpacked
   bool is_integer;
-  // Writes one token's activations where `multiply` wants them.
-  void (*pack)(const float* row, int columns, int token, Tiling, std::byte* packed);
+  // Writes some groups of one token's activations where `multiply` wants them. It may read all.
+  void (*pack)(const float* row, int columns, Range groups, int token, Tiling, std::byte* packed);
   void (*multiply)(const Product&, const std::byte* packed, Tiling, Range tiles, const Panels&,
                    int prefetch_bytes);
   void (*read_row)(const Matrix&, int row, float* out);

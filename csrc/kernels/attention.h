@@ -10,10 +10,20 @@
 
 namespace plancha::PLANCHA_ISA {
 
-// Turns a query's scores into weights, zero for the rest of the pages that its tile has scored.
-// Slots that it may not see are overwritten, never multiplied: they can hold stale NaNs.
-[[gnu::noinline]] inline void soften(float* scores, const Query& query, Range pages, int head_dim) {
-  const int first = pages.begin * kPageTokens, last = pages.end * kPageTokens;
+// exp(x) for x up to 0, within 3e-6 of it, which is far finer than any cache. Exactly 1 at 0, and 0
+// below -87. The polynomial is a minimax fit to a power of two.
+PLANCHA_INLINE F32 weight_of(F32 x) {
+  constexpr float kTerms[] = {0.0559064276f, 0.240240991f, 0.693124175f, 1.f};
+  const F32 twos = x * 1.44269504f, rounded = twos + kRounder, rest = twos - (rounded - kRounder);
+  F32 series = splat(9.58285294e-3f);
+  PLANCHA_UNROLL
+  for (float term : kTerms) series = fma(series, rest, splat(term));
+  return x < -87.f ? F32{} : F32(U32(series) + (U32(rounded) << 23));
+}
+
+// Slots that a query may not see are overwritten, never multiplied: they can hold stale NaNs.
+// Returns the top score of the rest.
+PLANCHA_INLINE float hide_unseen(float* scores, const Query& query, int first, int last) {
   for (int key = first; key < query.keys.begin; ++key) scores[key] = -kInfinity;
   for (int key = query.gap.begin; key < query.gap.end; ++key) scores[key] = -kInfinity;
   for (int key = first; query.unchosen && key < query.keys.end; ++key)
@@ -27,16 +37,29 @@ namespace plancha::PLANCHA_ISA {
     for (int i = kLanes; i < kPageTokens; i += kLanes) own = max(own, load<F32>(scores + key + i));
     tops = max(tops, own);
   }
-  const float top = largest_lane(tops);
-  query.summary[padded(head_dim)] = top;
-  query.summary[padded(head_dim) + 1] = sum_of(last - first, [&](int key) {
-    const F32 weights = exp(load<F32>(scores + first + key) - top);
-    store(scores + first + key, weights);
-    return weights;
-  });
-  if (!query.weights) return;
-  for (int key = first; key < padded(query.keys.end); key += kLanes)
-    store(query.weights + key, load<F32>(scores + key));
+  return largest_lane(tops);
+}
+
+// Turns each query's scores into weights, zero for the rest of the pages that the tile has scored.
+// All the tops are found first, so that no row waits for its own.
+[[gnu::noinline]] inline void soften(const Tile& tile, int rows) {
+  const int first = tile.pages.begin * kPageTokens, last = tile.pages.end * kPageTokens;
+  const int top_at = padded(tile.segment.head_dim);
+  for (int row = 0; row < rows; ++row)
+    tile.queries[row].summary[top_at] =
+        hide_unseen(tile.scores[row], tile.queries[row], first, last);
+  for (int row = 0; row < rows; ++row) {
+    const Query& query = tile.queries[row];
+    float* scores = tile.scores[row];
+    const float top = query.summary[top_at];
+    query.summary[top_at + 1] = sum_of(last - first, [&](int key) {
+      const F32 weights = weight_of(load<F32>(scores + first + key) - top);
+      store(scores + first + key, weights);
+      return weights;
+    });
+    for (int key = first; query.weights && key < padded(query.keys.end); key += kLanes)
+      store(query.weights + key, load<F32>(scores + key));
+  }
 }
 
 // A slab ends with the index of each key's centroid, and then of each value's.
@@ -84,10 +107,9 @@ void attend(const Segment& segment, const Query* queries, int count) {
     const Tile tile = {segment, queries, scores, pages, keys.end, values_at};
 
     with_constant<Keys::kTileRows>(rows, [&]<int Count>() { Keys::template score<Count>(tile); });
-    for (int row = 0; row < rows; ++row) {
-      if (segment.centroids) score_centroids(segment, indices_at, queries[row], scores[row]);
-      soften(scores[row], queries[row], pages, dims);
-    }
+    for (int row = 0; segment.centroids && row < rows; ++row)
+      score_centroids(segment, indices_at, queries[row], scores[row]);
+    soften(tile, rows);
     with_constant<Keys::kTileRows>(rows, [&]<int Count>() { Values::template weigh<Count>(tile); });
     for (int row = 0; segment.centroids && row < rows; ++row)
       weigh_centroids(segment, indices_at, queries[row], scores[row]);

@@ -59,10 +59,14 @@ constexpr float kMaxFactor = 16384;
 
 // NaN if any activation is not finite. As integers, those sort above all others.
 inline float unit_of(const float* row, int columns) {
+  const auto greater = [](I32 a, I32 b) { return a > b ? a : b; };
   I32 peaks = I32(splat(1e-25f));
-  for (int i = 0; i < columns; i += kLanes) {
-    const I32 sizes = I32(abs(load<F32>(row + i)));
-    peaks = sizes > peaks ? sizes : peaks;
+  for (int group = 0; group < columns; group += kGroup) {
+    I32 sizes = {};
+    PLANCHA_UNROLL
+    for (int i = 0; i < kGroup; i += kLanes)
+      sizes = greater(sizes, I32(abs(load<F32>(row + group + i))));
+    peaks = greater(peaks, sizes);
   }
   return largest_lane(F32(peaks)) / (127 * kMaxFactor) + sum_of_lanes(F32(peaks) * 0);
 }
@@ -86,9 +90,15 @@ PLANCHA_INLINE F32 round_to_int8(const float* x, F32 inverse, int8_t* codes) {
   return sums;
 }
 
-// The low halves of this lane and the next, as one word.
-PLANCHA_INLINE uint32_t join_halves(U32 x, int lane) {
-  return (x[lane] & 0xffff) | x[lane + 1] << 16;
+// Word i has the low halves of lanes 2i and 2i + 1.
+struct JoinedHalves {
+  uint32_t words[kLanes / 2];
+};
+
+PLANCHA_INLINE JoinedHalves join_halves(U32 x) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Halves halves = __builtin_convertvector(x, Halves);
+  return load<JoinedHalves>(&halves);
 }
 
 // A field that only some formats need.

@@ -47,14 +47,26 @@ template <class Input>
 concept HasUnit = requires { &Input::unit; };
 
 template <class Input>
-void pack(const float* row, int columns, int token, Tiling tiling, std::byte* packed) {
+void pack(const float* row, int columns, Range own, int token, Tiling tiling, std::byte* packed) {
   const int groups = columns / kGroup, tile = tiling.tile_of(token);
   const int first = tiling.first_of(tile), tokens = tiling.first_of(tile + 1) - first;
   Input* out = reinterpret_cast<Input*>(packed) + size_t(first) * groups + (token - first);
-  if constexpr (HasUnit<Input>)
-    Input::assign_row(row, columns, out, tokens);
-  else
-    for (int group = 0; group < groups; ++group) out[group * tokens].assign(row + group * kGroup);
+  if constexpr (HasUnit<Input>) {
+    // A lane works out each scale, and a group has two.
+    constexpr int kBatch = kLanes / 2;
+    const float unit = unit_of(row, columns);
+    alignas(64) float last[kBatch * kGroup];
+    for (int group = own.begin; group < own.end; group += kBatch) {
+      const int count = smaller(kBatch, own.end - group);
+      const float* x = row + group * kGroup;
+      for (int i = 0; count < kBatch && i < kBatch * kGroup; i += kLanes)
+        store(last + i, i < count * kGroup ? load<F32>(x + i) : F32{});
+      Input::assign_batch(count < kBatch ? last : x, unit, count, out + group * tokens, tokens);
+    }
+  } else {
+    for (int group = own.begin; group < own.end; ++group)
+      out[group * tokens].assign(row + group * kGroup);
+  }
 }
 
 template <class Input>

@@ -29,54 +29,49 @@ struct PairGroup : IntegerGroup {
   [[no_unique_address]] Optional<Coding::kZero != 0, uint32_t[kSpans]> starts;
   [[no_unique_address]] Totals<Coding> totals;  // in units
 
-  // Writes a row's groups `stride` apart. Lanes 2i and 2i + 1 work out the halves of group i.
-  static void assign_row(const float* row, int columns, PairGroup* out, int stride) {
-    const float unit = unit_of(row, columns);
-    const int groups = columns / kGroup;
-    for (int first = 0; first < groups; first += kLanes / 2) {
-      // Past the row's end, its last group is done again.
-      const auto group_at = [&](int index) { return smaller(first + index, groups - 1); };
-      const F32 peaks = fold_halves(
-          [&](int index) __attribute__((always_inline)) {
-            F32 sizes = {};
-            PLANCHA_UNROLL
-            for (int i = 0; i < kGroup; i += kLanes)
-              sizes = max(sizes, abs(load<F32>(row + group_at(index) * kGroup + i)));
-            return sizes;
-          },
-          [](F32 a, F32 b) { return max(a, b); });
-      const F32 factors = factors_for(peaks, unit), inverses = 1 / (factors * unit);
-      const U32 whole_factors = U32(__builtin_convertvector(factors, I32));
+  // Reads kLanes / 2 groups, and writes the first `count`, `stride` apart. Lanes 2i and 2i + 1 work
+  // out the halves of group i.
+  PLANCHA_INLINE static void assign_batch(const float* x, float unit, int count, PairGroup* out,
+                                          int stride) {
+    const F32 peaks = fold_halves(
+        [&](int index) __attribute__((always_inline)) {
+          F32 sizes = {};
+          PLANCHA_UNROLL
+          for (int i = 0; i < kGroup; i += kLanes)
+            sizes = max(sizes, abs(load<F32>(x + index * kGroup + i)));
+          return sizes;
+        },
+        [](F32 a, F32 b) { return max(a, b); });
+    const F32 factors = factors_for(peaks, unit), inverses = 1 / (factors * unit);
+    const auto whole_factors = join_halves(U32(__builtin_convertvector(factors, I32)));
 
-      F32 own_totals[kGroup / Coding::kSpan] = {};
-      PLANCHA_UNROLL
-      for (int span = 0; span < kSpans; ++span) {
-        const F32 sums = fold_halves(
-            [&](int index) __attribute__((always_inline)) {
-              const F32 inverse = (lane_numbers() & 2) == 0 ? splat(inverses[2 * index])
-                                                            : splat(inverses[2 * index + 1]);
-              const int group = group_at(index);
-              return round_to_int8<kSpan>(row + group * kGroup + span * kSpan, inverse,
-                                          out[group * stride].codes + span * kSpan);
-            },
-            [](F32 a, F32 b) { return a + b; });
-        own_totals[span * kSpan / Coding::kSpan] += sums;
-        if constexpr (Coding::kZero != 0) {
-          const U32 starts = -Coding::kZero * U32(__builtin_convertvector(sums, I32));
-          for (int index = 0; index < kLanes / 2; ++index)
-            out[group_at(index) * stride].starts.value[span] = join_halves(starts, 2 * index);
-        }
-      }
-      for (F32& each : own_totals) each *= factors;
-      for (int index = 0; index < kLanes / 2; ++index) {
-        PairGroup& group = out[group_at(index) * stride];
-        store(group.factors, join_halves(whole_factors, 2 * index));
-        group.unit = unit;
-        if constexpr (HasMinimum<Coding>)
-          for (int span = 0; span < kGroup / Coding::kSpan; ++span)
-            group.totals.value[span] =
-                own_totals[span][2 * index] + own_totals[span][2 * index + 1];
-      }
+    int8_t unwanted[kGroup];
+    JoinedHalves starts[kSpans];
+    F32 own_totals[kGroup / Coding::kSpan] = {};
+    PLANCHA_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      const F32 sums = fold_halves(
+          [&](int index) __attribute__((always_inline)) {
+            const F32 inverse = (lane_numbers() & 2) == 0 ? splat(inverses[2 * index])
+                                                          : splat(inverses[2 * index + 1]);
+            int8_t* codes = index < count ? out[index * stride].codes : unwanted;
+            return round_to_int8<kSpan>(x + index * kGroup + span * kSpan, inverse,
+                                        codes + span * kSpan);
+          },
+          [](F32 a, F32 b) { return a + b; });
+      own_totals[span * kSpan / Coding::kSpan] += sums;
+      starts[span] = join_halves(-Coding::kZero * U32(__builtin_convertvector(sums, I32)));
+    }
+    for (F32& each : own_totals) each *= factors;
+    for (int index = 0; index < count; ++index, out += stride) {
+      store(out->factors, whole_factors.words[index]);
+      out->unit = unit;
+      if constexpr (Coding::kZero != 0)
+        for (int span = 0; span < kSpans; ++span)
+          out->starts.value[span] = starts[span].words[index];
+      if constexpr (HasMinimum<Coding>)
+        for (int span = 0; span < kGroup / Coding::kSpan; ++span)
+          out->totals.value[span] = own_totals[span][2 * index] + own_totals[span][2 * index + 1];
     }
   }
 

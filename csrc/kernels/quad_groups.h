@@ -82,6 +82,13 @@ struct QuadGroup : IntegerGroup {
 };
 
 #ifdef PLANCHA_VNNI
+// As a shuffle of bytes, because on Zen 5 a rotation takes the multipliers' turn.
+template <size_t... Byte>
+PLANCHA_INLINE U32 swap_halves(U32 x, std::index_sequence<Byte...>) {
+  using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+  return U32(__builtin_shufflevector(Bytes(x), Bytes(x), (Byte ^ 2)...));
+}
+
 // With VNNI, the two scales of a group would cost four float multiplies beside its eight integer
 // ones, and all of them compete for the same pipes. For small codes this needs only two: the sums
 // of both spans are gathered in the halves of a lane, and one multiply applies both factors.
@@ -93,44 +100,41 @@ struct HalvesGroup : IntegerGroup {
 
   int8_t codes[kGroup];
   // What the halves start from: the zero point's share, and 32768, so that neither borrows from
-  // the other. The low half is the first span's, until the lane is rotated.
+  // the other. The low half is the first span's, until they are swapped.
   uint32_t starts;
   int16_t factors[2];  // the second span's, then the first's
   float unit;
   [[no_unique_address]] Totals<Coding> totals;  // in units
 
-  // Writes a row's groups `stride` apart. The scales of kLanes spans are worked out together.
-  static void assign_row(const float* row, int columns, HalvesGroup* out, int stride) {
-    const float unit = unit_of(row, columns);
-    const int spans = columns / kQuadSpan;
-    for (int first = 0; first < spans; first += kLanes) {
-      // Past the row's end, its last span is done again.
-      const auto span_at = [&](int lane) { return smaller(first + lane, spans - 1); };
-      const F32 peaks = fold_each(
-          [&](int lane) __attribute__((always_inline)) {
-            const float* x = row + span_at(lane) * kQuadSpan;
-            return max(abs(load<F32>(x)), abs(load<F32>(x + kQuadSpan - kLanes)));
-          },
-          [](F32 a, F32 b) { return max(a, b); });
-      const F32 factors = factors_for(peaks, unit), inverses = 1 / (factors * unit);
-      const F32 sums = fold_each(
-          [&](int lane) __attribute__((always_inline)) {
-            const int span = span_at(lane);
-            return round_to_int8<kQuadSpan>(row + span * kQuadSpan, splat(inverses[lane]),
-                                            out[span / 2 * stride].codes + span % 2 * kQuadSpan);
-          },
-          [](F32 a, F32 b) { return a + b; });
+  // Reads kLanes / 2 groups, and writes the first `count`, `stride` apart.
+  PLANCHA_INLINE static void assign_batch(const float* x, float unit, int count, HalvesGroup* out,
+                                          int stride) {
+    const F32 peaks = fold_each(
+        [&](int span) __attribute__((always_inline)) {
+          const float* own = x + span * kQuadSpan;
+          return max(abs(load<F32>(own)), abs(load<F32>(own + kQuadSpan - kLanes)));
+        },
+        [](F32 a, F32 b) { return max(a, b); });
+    const F32 factors = factors_for(peaks, unit), inverses = 1 / (factors * unit);
+    int8_t unwanted[kGroup];
+    const F32 sums = fold_each(
+        [&](int span) __attribute__((always_inline)) {
+          int8_t* codes = span / 2 < count ? out[span / 2 * stride].codes : unwanted;
+          return round_to_int8<kQuadSpan>(x + span * kQuadSpan, splat(inverses[span]),
+                                          codes + span % 2 * kQuadSpan);
+        },
+        [](F32 a, F32 b) { return a + b; });
 
-      const U32 starts = 32768 - Coding::kZero * U32(__builtin_convertvector(sums, I32));
-      const I32 whole_factors = __builtin_convertvector(factors, I32);
-      const F32 scaled = sums * factors;
-      for (int lane = 0; lane < smaller(kLanes, spans - first); lane += 2) {
-        HalvesGroup& group = out[(first + lane) / 2 * stride];
-        group.starts = join_halves(starts, lane);
-        store(group.factors, whole_factors[lane + 1] | whole_factors[lane] << 16);
-        group.unit = unit;
-        if constexpr (HasMinimum<Coding>) group.totals.value[0] = scaled[lane] + scaled[lane + 1];
-      }
+    const auto starts =
+        join_halves(32768 - Coding::kZero * U32(__builtin_convertvector(sums, I32)));
+    const auto whole_factors = join_halves(U32(__builtin_convertvector(factors, I32)));
+    const F32 scaled = sums * factors;
+    for (int index = 0; index < count; ++index, out += stride) {
+      out->starts = starts.words[index];
+      store(out->factors, whole_factors.words[index] << 16 | whole_factors.words[index] >> 16);
+      out->unit = unit;
+      if constexpr (HasMinimum<Coding>)
+        out->totals.value[0] = scaled[2 * index] + scaled[2 * index + 1];
     }
   }
 
@@ -151,7 +155,7 @@ struct HalvesGroup : IntegerGroup {
         for (int v = 0; v < Vectors; ++v) {
           U32& dot = dots[t][v];
           if (step == 0) dot = splat_word(&inputs[t].starts);
-          if (step == kQuadSpan / 4) dot = dot << 16 | dot >> 16;
+          if (step == kQuadSpan / 4) dot = swap_halves(dot, std::make_index_sequence<4 * kLanes>());
           dot = U32(dot_quads(I32(dot), weights[v], input));
         }
       }

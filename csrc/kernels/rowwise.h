@@ -9,8 +9,10 @@
 namespace plancha::PLANCHA_ISA {
 
 inline void norm(const float* x, const float* weight, const float* bias, float epsilon, int count,
-                 float* out) {
+                 Range written, float* out) {
   const auto mean_of = [&](auto term) {
+    if (count % kPanel == 0)
+      return sum_of(count, [&](int i) { return term(load<F32>(x + i)); }) / float(count);
     // A head may end before its last vector does, and the row with it.
     const auto padded_term = [&](int i) {
       return keep_first(term(load_first(x + i, count - i)), count - i, 0);
@@ -20,9 +22,9 @@ inline void norm(const float* x, const float* weight, const float* bias, float e
   const float mean = bias ? mean_of([](F32 value) { return value; }) : 0;
   const float variance = mean_of([mean](F32 value) { return (value - mean) * (value - mean); });
   const float inverse = 1.f / __builtin_sqrtf(variance + epsilon);
-  for (int i = 0; i < count; ++i) out[i] = (x[i] - mean) * inverse * weight[i];
+  for (int i = written.begin; i < written.end; ++i) out[i] = (x[i] - mean) * inverse * weight[i];
   if (bias)
-    for (int i = 0; i < count; ++i) out[i] += bias[i];
+    for (int i = written.begin; i < written.end; ++i) out[i] += bias[i];
 }
 
 inline void rotate(const float* __restrict x, const float* __restrict turn, int pairs, int width,
@@ -110,8 +112,9 @@ constexpr RowOp kRowOps[] = {
      [](const RowCall& call, int row) {
        const float *x = call.inputs[0][row], *y = call.inputs[1][row];
        float* out = call.out[row];
-       for (int i = 0; i < call.out.width; ++i) out[i] = x[i] + y[i];
-     }},
+       for (int i = call.columns.begin; i < call.columns.end; ++i) out[i] = x[i] + y[i];
+     },
+     [](const RowCall&) { return kPanel; }},
     // Each run of the first input, times one column of the second or, with a size, its sigmoid.
     {"multiply",
      [](const RowCall& call) {
@@ -179,10 +182,14 @@ constexpr RowOp kRowOps[] = {
      },
      [](const RowCall& call, int row) {
        const auto& [weight, bias] = call.weights;
-       for (int at = 0; at < call.out.width; at += call.size)
+       const auto [begin, end] = call.columns;
+       for (int at = begin / call.size * call.size; at < end; at += call.size)
          norm(call.inputs[0][row] + at, weight.data + at % weight.size,
               bias.data ? bias.data + at % weight.size : nullptr, call.number, call.size,
-              call.out[row] + at);
+              {larger(begin - at, 0), smaller(end - at, call.size)}, call.out[row] + at);
+     },
+     [](const RowCall& call) {
+       return call.size == call.out.width && !is_in_place(call) ? kPanel : call.size;
      }},
     // RoPE on heads of the given size. The second input holds cosines, then sines.
     {"rotate",
@@ -191,8 +198,11 @@ constexpr RowOp kRowOps[] = {
      },
      [](const RowCall& call, int row) {
        const auto& [x, angles] = call.inputs;
-       rotate(x[row], angles[row], angles.width / 2, x.width, call.size, call.out[row]);
-     }},
+       const auto [begin, end] = call.columns;
+       rotate(x[row] + begin, angles[row], angles.width / 2, end - begin, call.size,
+              call.out[row] + begin);
+     },
+     [](const RowCall& call) { return call.size; }},
     // Multiplies each run of the given size by the orthonormal Hadamard matrix.
     {"hadamard",
      [](const RowCall& call) {

@@ -200,12 +200,12 @@ void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, i
     queries.clear();
     for (; end < tile.members.end && share_pages(layer, member(begin), member(end), segment);
          ++end) {
-      Query query = sight(layer, end, segment);
+      const Query seen = sight(layer, end, segment);
       float* summary = summaries + (end - tile.members.begin) * layer.token_floats;
-      for (int i = 0; i < layer.group && size_of(query.keys) > 0; ++i) {
+      for (int i = 0; i < layer.group && size_of(seen.keys) > 0; ++i) {
+        Query& query = queries.emplace_back(seen);
         query.vector = layer.query(order_[end], head * layer.group + i);
         query.summary = summary + i * summary_size(head_dim);
-        queries.push_back(query);
       }
     }
     if (queries.empty()) continue;

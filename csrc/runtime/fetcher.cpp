@@ -19,8 +19,8 @@ Fetcher::Fetcher(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), 
 
 void Fetcher::store(const LayerCache& cache, const Sketch& sketch, const float* keys,
                     const float* values, int page, int slot) const {
-  cache.encode(kernels_, keys, values, cache.slab(page, 0) + slot * cache.token_bytes(),
-               cache.slab_bytes);
+  cache.encode(kernels_, keys, values, {0, cache.heads},
+               cache.slab(page, 0) + slot * cache.token_bytes(), cache.slab_bytes);
   const int dims = cache.head_dim, columns = sketch.cache.head_dim;
   for (int head = 0; head < cache.heads; ++head) {
     float turned[kMaxHeadDim];

@@ -29,11 +29,12 @@ Segment LayerCache::segment(int head, float scale) const {
   return {{}, {}, head_dim, scale, centroids ? centroid(*this, head, false, 0) : nullptr};
 }
 
-void LayerCache::encode(const Kernels& kernels, const float* keys, const float* values,
+void LayerCache::encode(const Kernels& kernels, const float* keys, const float* values, Range own,
                         std::byte* out, size_t stride) const {
   const int key_index = centroids ? nearest_centroid(kernels, *this, keys, false) : 0;
   const int value_index = centroids ? nearest_centroid(kernels, *this, values, true) : 0;
-  for (int head = 0; head < heads; ++head, out += stride) {
+  out += own.begin * stride;
+  for (int head = own.begin; head < own.end; ++head, out += stride) {
     const float *key = keys + head * head_dim, *value = values + head * head_dim;
     float key_rest[kMaxHeadDim], value_rest[kMaxHeadDim];
     const auto subtract = [&](const float*& x, const float* y, float* rest) {

@@ -29,9 +29,9 @@ struct LayerCache {
   }
   // Its slabs are still to be filled in.
   Segment segment(int head, float scale) const;
-  // Encodes one token's heads, `stride` bytes apart.
-  void encode(const Kernels& kernels, const float* keys, const float* values, std::byte* out,
-              size_t stride) const;
+  // Encodes some of one token's heads, which are `stride` bytes apart.
+  void encode(const Kernels& kernels, const float* keys, const float* values, Range own,
+              std::byte* out, size_t stride) const;
 };
 
 struct AttentionRule {

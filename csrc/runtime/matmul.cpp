@@ -10,8 +10,16 @@ namespace {
 
 // Unpacking a panel costs about as much as two or three tokens do.
 constexpr int kFewestUnpackedTokens = 96;
+// A task that is taken from another thread starts with nothing fetched ahead, so one that is bound
+// by memory should be many times as long as the lead.
+constexpr int kLeadsInATask = 16, kFewestTasksPerThread = 4;
 
 int panels_of(const Matmul& matmul) { return padded(matmul.products[0].out.width) / kPanel; }
+
+double bytes_of(const Matmul& matmul) {
+  const double outputs = double(panels_of(matmul)) * kPanel * matmul.products.size();
+  return matmul_work(*matmul.input.format, outputs, matmul.input.columns, 0).bytes;
+}
 
 // Roughly in tokens times weights. Fetching a weight takes as long as a few tokens' products.
 double cost_of(const Matmul& matmul) {
@@ -91,7 +99,12 @@ void run_matmuls(std::span<const Matmul> matmuls, const Schedule& schedule, Thre
                               : 1;
       const int distance = ceil_div(count, streams);
       const int token_blocks = token_blocks_of(matmul.input, schedule);
-      const int row_blocks = std::min(distance, int(threads * schedule.tasks_per_thread) + 1);
+      double wanted = threads * schedule.tasks_per_thread;
+      if (matmul.input.tiling.streams()) {
+        const double leads = bytes_of(matmul) / pool.nodes() / (schedule.prefetch_bytes + 1);
+        wanted = std::min(wanted, std::max(leads / kLeadsInATask, threads * kFewestTasksPerThread));
+      }
+      const int row_blocks = std::min(distance, int(wanted) + 1);
       parts.push_back({&matmul, panels, distance, token_blocks, row_blocks, tasks});
       tasks += token_blocks * row_blocks;
     }

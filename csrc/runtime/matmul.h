@@ -23,7 +23,12 @@ struct PackedInput {
   static size_t size(const WeightFormat& format, int columns, int tokens) {
     return size_t(tokens) * (columns / kPanel) * format.packed_group_bytes;
   }
-  void pack(const float* row, int token) const { format->pack(row, columns, token, tiling, bytes); }
+  void pack(const float* row, int token) const { pack(row, token, {0, columns}); }
+  // Only the groups that start among these columns.
+  void pack(const float* row, int token, Range own) const {
+    const Range groups = {ceil_div(own.begin, kPanel), ceil_div(own.end, kPanel)};
+    format->pack(row, columns, groups, token, tiling, bytes);
+  }
   // Takes a token that another input of the same format has packed.
   void copy(const PackedInput& from, int from_token, int token) const;
 

@@ -31,21 +31,45 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
 
 void Program::add_stage(Stage stage) {
   if (!unfused_.empty()) {
-    const auto run = [this, ops = std::exchange(unfused_, {})](Step& step) {
-      pool_.run(step.rows, [&](int row, int) {
-        for (const RowTask& op : ops) op(step, row);
-      });
+    RowJobs jobs;
+    for (const RowTask& op : unfused_) jobs.add(op.pieces);
+    const auto run = [this, jobs, ops = std::exchange(unfused_, {})](Step& step) {
+      run_rows(ops, jobs, step);
     };
     stages_.push_back({"rows before " + stage.name.substr(0, stage.name.find(' ')), run});
   }
   stages_.push_back(std::move(stage));
 }
 
+void Program::run_rows(std::span<const RowTask> ops, const RowJobs& jobs, const Step& step) {
+  const int slices = jobs.slices(step.rows, pool_.size(), schedule_.barrier_columns);
+  if (slices == 1)
+    return pool_.run(step.rows, [&](int row, int) {
+      for (const RowTask& op : ops) op.run(step, row, {0, op.pieces.width});
+    });
+  for (const auto [first, end] : jobs.jobs())
+    pool_.run(step.rows * slices, [&](int task, int) {
+      for (const RowTask& op : ops.subspan(first, end - first))
+        if (const Range own = op.pieces.slice(task % slices, slices); own.begin < own.end)
+          op.run(step, task / slices, own);
+    });
+}
+
 void Program::map_rows(std::string_view name, const RowCall& call) {
   const RowOp& op = find_row_op(kernels_, name);
   if (!op.fits(call))
     throw std::invalid_argument(std::string(name) + " does not fit its arguments");
-  unfused_.push_back([call, run = op.run](const Step&, int row) { run(call, row); });
+  const int columns = op.piece_columns ? op.piece_columns(call) : 0;
+  const RowPieces pieces = {.width = call.out.width,
+                            .columns = columns,
+                            .reads_across = columns < call.size,
+                            .inputs = {call.inputs[0].data, call.inputs[1].data},
+                            .out = call.out.data};
+  unfused_.emplace_back(pieces, [call, run = op.run](const Step&, int row, Range own) {
+    RowCall part = call;
+    part.columns = own;
+    run(part, row);
+  });
 }
 
 void Program::gather(Rows x, std::span<const int32_t> order, Rows out) {
@@ -93,8 +117,9 @@ void Program::multiply(Rows x, std::vector<Product> products, const std::vector<
   size_t size = 0;
   for (const Chain& chain : chains) {
     if (!offsets.emplace(chain.format, size).second) continue;
-    unfused_.push_back([=, format = chain.format](const Step& step, int row) {
-      input(format, size, step).pack(x[row], row);
+    const RowPieces pieces = {x.width, kPanel, true, {x.data}};
+    unfused_.emplace_back(pieces, [=, format = chain.format](const Step& step, int row, Range own) {
+      input(format, size, step).pack(x[row], row, own);
     });
     size += PackedInput::size(*chain.format, padded(x.width), max_tokens_);
     name += std::string(offsets.size() == 1 ? " " : "+") + chain.format->name;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <functional>
 #include <map>
 #include <span>
@@ -17,6 +18,7 @@
 #include "runtime/matmul.h"
 #include "runtime/profile.h"
 #include "runtime/recurrent.h"
+#include "runtime/row_jobs.h"
 #include "runtime/sampler.h"
 
 namespace plancha {
@@ -91,7 +93,7 @@ struct NgramHash {
 //
 // Ops that touch only their own token's row are fused: a run of them is one job, in which each
 // row goes through them all while it is in the cache. Buffers that are reused must therefore
-// keep their width.
+// keep their width. With fewer rows than threads, the rows are cut up too, as row_jobs.h says.
 class Program {
  public:
   Program(const Kernels& kernels, ThreadPool& threads, const Schedule& schedule, int max_tokens,
@@ -164,7 +166,17 @@ class Program {
     std::vector<Sample> samples;
     std::vector<const Adapter*> adapters = {};  // each row's; empty if none has one
   };
-  using RowTask = std::function<void(const Step&, int row)>;
+  struct RowTask {
+    using Run = std::function<void(const Step&, int row, Range columns)>;
+
+    RowTask(RowPieces pieces, Run run) : pieces(pieces), run(std::move(run)) {}
+    // One that takes only whole rows.
+    RowTask(std::invocable<const Step&, int> auto whole)
+        : run([whole](const Step& step, int row, Range) { whole(step, row); }) {}
+
+    RowPieces pieces = {};
+    Run run;
+  };
   // The kept row of the token that is so many places before a step's row, or null.
   using RowFinder = std::function<float*(const Step&, int row, int back)>;
   struct Stage {
@@ -180,14 +192,16 @@ class Program {
   };
 
   void add_stage(Stage stage);
+  void run_rows(std::span<const RowTask> ops, const RowJobs& jobs, const Step& step);
   void add_recurrent(const char* name, RecurrentLayer layer);
   void multiply(Rows x, std::vector<Product> products, const std::vector<Chain>& chains);
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);
   RowFinder admit(RowPlace place, int width);
-  // Encodes a row's keys and values, and puts them in a token's place among these pages.
-  void store(const LayerCache& cache, Rows keys, Rows values, int row, int position,
+  // Encodes some heads of a row's keys and values, and puts them in a token's place among these
+  // pages.
+  void store(const LayerCache& cache, Rows keys, Rows values, int row, Range heads, int position,
              const std::vector<int>& pages);
   void check(const Batch& batch) const;
   void check_media(const Batch& batch) const;

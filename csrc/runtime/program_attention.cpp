@@ -3,6 +3,9 @@
 
 namespace plancha {
 
+// A key and a value are rounded, and then scattered over lines that are not in the cache.
+constexpr int kStoreCost = 16;
+
 LayerCache Program::locate(const PagePool& pool, const CacheSpec& spec, int heads, size_t trailer) {
   const auto& [format, head_dim, offset, mean_keys, centroids, layer_group] = spec;
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "heads may have at most 576 dimensions");
@@ -34,12 +37,12 @@ AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, s
   return {cache, rule, queries, out};
 }
 
-void Program::store(const LayerCache& cache, Rows keys, Rows values, int row, int position,
-                    const std::vector<int>& pages) {
+void Program::store(const LayerCache& cache, Rows keys, Rows values, int row, Range heads,
+                    int position, const std::vector<int>& pages) {
   const size_t size = cache.token_bytes();
   std::byte* encoded = encoded_.data() + row * cache.heads * size;
-  cache.encode(kernels_, keys[row], values[row], encoded, size);
-  for (int head = 0; head < cache.heads; ++head)
+  cache.encode(kernels_, keys[row], values[row], heads, encoded, size);
+  for (int head = heads.begin; head < heads.end; ++head)
     cache.format->put(encoded + head * size, cache.head_dim, position % kPageTokens,
                       cache.slab(pages[position / kPageTokens], head));
 }
@@ -47,9 +50,16 @@ void Program::store(const LayerCache& cache, Rows keys, Rows values, int row, in
 void Program::attend(const AttentionCall& call, const KeyMasks* unchosen) {
   AttentionLayer layer = admit(call, pages_);
   layer.unchosen = unchosen;
-  unfused_.push_back([=, this](const Step& step, int row) {
+  const int head_dim = layer.cache.head_dim;
+  const RowPieces pieces = {.width = call.keys.width,
+                            .columns = head_dim,
+                            .reads_across = layer.cache.centroids != nullptr,
+                            .inputs = {call.keys.data, call.values.data},
+                            .cost = kStoreCost};
+  unfused_.emplace_back(pieces, [=, this](const Step& step, int row, Range columns) {
     const Token& token = step.batch.tokens[row];
-    store(layer.cache, call.keys, call.values, row, token.position,
+    store(layer.cache, call.keys, call.values, row,
+          {columns.begin / head_dim, columns.end / head_dim}, token.position,
           step.batch.page_table(token.sequence, layer.cache.layer_group));
   });
   add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
@@ -96,7 +106,7 @@ void Program::attend_heavy_hitters(const AttentionCall& call) {
   const size_t size = layer.cache.token_bytes();
   evicts_ = reads_every_page_ = true;
   unfused_.push_back([=, this](const Step&, int row) {
-    layer.cache.encode(kernels_, call.keys[row], call.values[row],
+    layer.cache.encode(kernels_, call.keys[row], call.values[row], {0, layer.cache.heads},
                        encoded_.data() + row * layer.cache.heads * size, size);
   });
   add_stage({"attention",

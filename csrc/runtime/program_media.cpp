@@ -29,7 +29,8 @@ void Program::memorise(Rows keys, Rows values, const CacheSpec& spec) {
   writes_memory_ = true;
   unfused_.push_back([=, this](const Step& step, int row) {
     const Token& token = step.batch.tokens[row];
-    store(cache, keys, values, row, token.position, step.batch.memories[token.sequence].pages);
+    store(cache, keys, values, row, {0, cache.heads}, token.position,
+          step.batch.memories[token.sequence].pages);
   });
 }
 

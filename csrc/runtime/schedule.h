@@ -12,6 +12,7 @@ struct Schedule {
   int prefetch_bytes;
   int streams;
   int unpack_tokens;
+  int barrier_columns;
 };
 
 }  // namespace plancha

@@ -1,6 +1,7 @@
 #include "runtime/thread_pool.h"
 
 #include <chrono>
+#include <numeric>
 
 #include "runtime/profile.h"
 
@@ -122,11 +123,13 @@ void ThreadPool::launch(int tasks, const void* body, Call call) {
 
 void ThreadPool::simulate(int tasks, const void* body, Call call) {
   std::vector<double>& times = task_times_.emplace_back(tasks);
+  // With no gaps between the tasks, or reading the clock would count as serial work.
+  const Stopwatch stopwatch;
   for (int task = 0; task < tasks; ++task) {
-    const Stopwatch stopwatch;
     call(body, task, 0);
     times[task] = stopwatch.seconds();
   }
+  std::adjacent_difference(times.begin(), times.end(), times.begin());
 }
 
 void ThreadPool::work(int thread) {

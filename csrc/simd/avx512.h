@@ -41,12 +41,13 @@ PLANCHA_INLINE I32 widen(I16 sums, U32 factors) {
   return I32(_mm512_madd_epi16(__m512i(sums), __m512i(factors)));
 }
 
-using PairSums = U32;
-PLANCHA_INLINE I32 total_of(PairSums sums) { return I32(sums); }
+// The type of the intrinsic's own operands. With any other, GCC keeps each sum of a loop twice.
+using PairSums = I32;
+PLANCHA_INLINE I32 total_of(PairSums sums) { return sums; }
 
 #ifdef PLANCHA_VNNI
 PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
-  return U32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(codes), __m512i(factors)));
+  return I32(_mm512_dpwssd_epi32(__m512i(sums), __m512i(codes), __m512i(factors)));
 }
 
 constexpr bool kQuadsAreUnsigned = true;
@@ -56,7 +57,7 @@ PLANCHA_INLINE I32 dot_quads(I32 sum, U32 codes, U32 inputs) {
 }
 #else
 PLANCHA_INLINE PairSums add_pair(PairSums sums, I16 codes, U32 factors) {
-  return sums + U32(widen(codes, factors));
+  return I32(U32(sums) + U32(widen(codes, factors)));
 }
 
 #define PLANCHA_DOT_PAIRS

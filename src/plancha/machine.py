@@ -64,6 +64,12 @@ def processor_name(root: Path = ROOT) -> str:
     return " ".join(dict.fromkeys(fields)) or platform.processor() or platform.machine()
 
 
+def amd_family(root: Path = ROOT) -> int:
+    """Zero for any other maker's CPU."""
+    found = re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", text_of(root / "proc/cpuinfo"))
+    return int(found[1]) if found else 0
+
+
 def may_have_gpu(root: Path = ROOT) -> bool:
     """A quick look for NVIDIA's driver, as importing PyTorch takes seconds."""
     return any((root / "dev" / name).exists() for name in ("nvidiactl", "dxg"))

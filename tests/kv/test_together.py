@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from plancha import LLM, ModelError, SamplingParams
+from plancha.backends.cpu.schedule import Schedule
 from plancha.backends.kv_layout import KV_POLICIES
 from plancha.tuning.kv_compare import METHODS, method_options
 from tests.engine.test_invariance import params, prompts
@@ -53,6 +54,15 @@ def test_same_bits_in_any_company(
             assert crowded.cache.pool.available == engine["pages"]
             if crowded.cache.tiers:
                 crowded.cache.tiers.disk.flush()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_same_bits_with_each_row_cut_up(deep_model, deep_calibration, tmp_path, method):
+    model, options = open_model(deep_model), options_for(method, deep_calibration, tmp_path)
+    job = random_tokens(40), SamplingParams(seed=0, max_tokens=8)
+    engine = WatchedEngine(model, threads=5, **options)
+    engine.backend.use(Schedule(barrier_columns=0))
+    assert engine.answers([job]) == [alone(model, job, **options)]
 
 
 @pytest.mark.parametrize("policy", KV_POLICIES[1:])

@@ -154,20 +154,21 @@ Cache random_cache(const Kernels& kernels, Random& random) {
 Shape random_shape(const Kernels& kernels, Random& random) {
   const int experts = random.between(1, 4);
   const WeightFormat* format = &kernels.formats[random.between(0, kernels.format_count - 1)];
-  return {.vocabulary = random.between(1, 70),
-          .width = random.between(1, random.among({40, 40, 300})),
-          .inner = random.between(1, 40),
-          .heads = random.between(1, 2),
-          .group = random.among({1, 1, 2, 5}),
-          .experts = experts,
-          .chosen = random.between(1, experts),
-          .positions = random.among({3, 5, 33, 40, 70, kSegmentTokens + 20}),
-          .format = random.one_in(3) ? nullptr : format,
-          .is_noise = random.one_in(3),
-          .schedule = {random.between(1, 12), size_t(random.among({1, 8, 384})) << 10,
-                       random.between(1, 48), random.among({0, 4096}),
-                       random.between(1, kMaxStreams), random.among({1, 9, 1000})},
-          .seed = uint32_t(random())};
+  return {
+      .vocabulary = random.between(1, 70),
+      .width = random.between(1, random.among({40, 40, 300})),
+      .inner = random.between(1, 40),
+      .heads = random.between(1, 2),
+      .group = random.among({1, 1, 2, 5}),
+      .experts = experts,
+      .chosen = random.between(1, experts),
+      .positions = random.among({3, 5, 33, 40, 70, kSegmentTokens + 20}),
+      .format = random.one_in(3) ? nullptr : format,
+      .is_noise = random.one_in(3),
+      .schedule = {random.between(1, 12), size_t(random.among({1, 8, 384})) << 10,
+                   random.between(1, 48), random.among({0, 4096}), random.between(1, kMaxStreams),
+                   random.among({1, 9, 1000}), random.among({0, 2048})},
+      .seed = uint32_t(random())};
 }
 
 struct Sequence {

@@ -16,7 +16,7 @@ namespace plancha {
 using Floats = std::vector<float>;
 
 constexpr Activation kSilu = {1, 0, HUGE_VALF, 0};
-constexpr Schedule kSchedule = {12, 8 << 10, 5, 4096, 4, 9};
+constexpr Schedule kSchedule = {12, 8 << 10, 5, 4096, 4, 9, 0};
 
 inline bool same_bits(const Floats& a, const Floats& b) {
   return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;

@@ -20,7 +20,7 @@ from tests.support.models import random_tokens
 from tests.support.servers import serving
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/schedule-v1.json"
-POOR = Schedule(thread_percent=25, tile_tokens=1, prefetch_bytes=0)
+POOR = Schedule(thread_percent=25, tile_tokens=1, prefetch_bytes=0, streams=3)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ class Scripted:
 
 
 def test_the_search_recovers_from_a_poor_start():
-    best, winner = tune.tune(Landscape(), SearchProposer(0), POOR, rounds=12, proposals=9)
+    best, winner = tune.tune(Landscape(), SearchProposer(0), POOR, rounds=24, proposals=9)
     assert best is winner and winner.speedup == pytest.approx(1.2)
 
 

@@ -114,7 +114,7 @@ def _choose_streams(drafter: CpuBackend) -> None:
     """The best count differs among CPUs, and a tuned schedule suits only the model's formats."""
     chunk = Chunk([0], 0, tables_of([0], len(drafter.windows)), state=state_of(drafter))
     step, seconds = Batch([chunk], [LogitsRequest(0)]), dict[Schedule, float]()
-    for schedule in [replace(drafter.schedule, streams=count) for count in (2, 3, 4)] * 3:
+    for schedule in [replace(drafter.schedule, streams=count) for count in (1, 2, 3, 4)] * 3:
         drafter.use(schedule)
         drafter.run(step)
         seconds[schedule] = min(drafter.last_seconds, seconds.get(schedule, math.inf))

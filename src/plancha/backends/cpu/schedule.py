@@ -5,7 +5,8 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from plancha.weights.tensor import Tensor
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+_ZEN_5 = 26
 
 # Each setting's meaning, and the values that it may take.
 KNOBS: dict[str, tuple[str, tuple[int, ...]]] = {
@@ -31,7 +33,17 @@ KNOBS: dict[str, tuple[str, tuple[int, ...]]] = {
     ),
     "streams": ("distant runs of weights that a thread reads by turns", (1, 2, 3, 4, 6, 8)),
     "unpack_tokens": ("the fewest tokens for which weights are unpacked", (5, 9, 17, 33, 65)),
+    "barrier_columns": (
+        "the work that sharing a row among threads must save for each barrier",
+        (0, 1024, 2048, 4096, 8192, 32768),
+    ),
 }
+
+
+@cache
+def _prefers_one_stream() -> bool:
+    """Zen 5 reads one stream, fetched far ahead, a quarter faster than several. Zen 3 does not."""
+    return machine.amd_family() >= _ZEN_5
 
 
 @dataclass(frozen=True)
@@ -40,9 +52,10 @@ class Schedule:
     tile_tokens: int = 12
     block_kib: int = 384
     tasks_per_thread: int = 48
-    prefetch_bytes: int = 2048
-    streams: int = 3
+    prefetch_bytes: int = field(default_factory=lambda: 8192 if _prefers_one_stream() else 2048)
+    streams: int = field(default_factory=lambda: 1 if _prefers_one_stream() else 3)
     unpack_tokens: int = 5
+    barrier_columns: int = 4096
 
     def changed(self, values: Mapping[str, Any]) -> "Schedule":
         for name, value in values.items():
@@ -61,8 +74,8 @@ def schedule_path(matrices: Iterable[Tensor], instruction_set: str, threads: int
     shapes = [(each.format.name, each.rows, each.columns) for each in matrices]
     key = json.dumps([machine.processor_name(), instruction_set, threads, shapes])
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plancha")
-    cache = user_path(os.environ.get("PLANCHA_CACHE") or usual)
-    return cache / "schedules" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    folder = user_path(os.environ.get("PLANCHA_CACHE") or usual)
+    return folder / "schedules" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
 
 def save_schedule(path: Path, schedule: Schedule, note: str) -> None:
