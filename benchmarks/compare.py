@@ -129,10 +129,6 @@ def openvino(peers: Path, model: Path) -> Iterator[Contestant]:
 def race(
     contestants: dict[str, Contestant], workload: Workload, rounds: int
 ) -> dict[str, list[float]]:
-    for name, run in contestants.items():
-        if workload.prefix and name == "ik_llama.cpp":  # each of its slots must see the prefix
-            _, *bodies = workload.bodies(workload.clients, "slots", _VOCABULARY)
-            run([body | {"max_tokens": 2} for body in bodies])
     scores: dict[str, list[float]] = {name: [] for name in contestants}
     for turn in range(rounds):
         warming, *bodies = workload.bodies(workload.clients, str(turn), _VOCABULARY)
@@ -218,7 +214,9 @@ def main(
     click.echo(f"{file}, on {_native.instruction_sets()[0]}")
     for name in names:
         workload = WORKLOADS["solo" if name == "launch" else name]
-        servers = [who for who in ("Plancha", *rivals) if who != "OpenVINO GenAI"]
+        # Each of ik_llama.cpp's slots reads a shared prefix anew, which takes too long to race.
+        left_out = {"OpenVINO GenAI", "ik_llama.cpp"} if workload.prefix else {"OpenVINO GenAI"}
+        servers = [who for who in ("Plancha", *rivals) if who not in left_out]
         commands = {who: command_of(who, peers, model, workload) for who in servers}
         if name == "launch":
             time_launches(commands, rounds)

@@ -46,9 +46,11 @@ function(add_kernels name header)
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC otherwise regroups a tile's integer sums, and then runs out of registers. Allotting
-    # them loop by loop, it spills a sum of a float tile. The warnings are about its AVX-512 header.
+    # them loop by loop, it spills a sum of a float tile. On Arm it also hoists loads before it
+    # allots them, which adds a quarter to a tile. The warnings are about its AVX-512 header.
     target_compile_options(kernels_${name} PRIVATE
-      -fno-tree-reassoc -fno-tree-ter -fira-region=one -Wno-maybe-uninitialized -Wno-uninitialized)
+      -fno-tree-reassoc -fno-tree-ter -fira-region=one -fno-schedule-insns
+      -Wno-maybe-uninitialized -Wno-uninitialized)
   endif()
   target_sources(plancha_core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()

@@ -128,7 +128,7 @@ PLANCHA_INLINE const std::byte* bytes_of(const void* blocks) {
   return static_cast<const std::byte*>(blocks);
 }
 
-// One tile is bound by memory, and a core reads more from a few distant streams than from one,
+// One tile is bound by memory, and some cores read more from a few distant streams than from one,
 // as each has a hardware prefetcher of its own. So their panels take turns, a chunk at a time.
 template <class Format, int Tokens>
 void multiply_streams(const Product& product, const Group<Format>* inputs, const Panels& panels,
