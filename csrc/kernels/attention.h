@@ -10,8 +10,8 @@
 
 namespace plancha::PLANCHA_ISA {
 
-// exp(x) for x up to 0, within 3e-6 of it, which is far finer than any cache. Exactly 1 at 0, and 0
-// below -87. The polynomial is a minimax fit to a power of two.
+// exp(x) for x up to 0, to a few parts in a million, which is far finer than any cache. Exactly 1
+// at 0, and 0 below -87. The polynomial is a minimax fit to a power of two.
 PLANCHA_INLINE F32 weight_of(F32 x) {
   constexpr float kTerms[] = {0.0559064276f, 0.240240991f, 0.693124175f, 1.f};
   const F32 twos = x * 1.44269504f, rounded = twos + kRounder, rest = twos - (rounded - kRounder);

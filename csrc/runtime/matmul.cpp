@@ -119,8 +119,9 @@ void run_matmuls(std::span<const Matmul> matmuls, const Schedule& schedule, Thre
     const Panels panels = {{part.panels.begin + rows.begin, part.panels.begin + rows.end},
                            part.distance,
                            part.panels.end};
-    // One stream of floats goes by faster than each of several does.
-    const int lead = schedule.prefetch_bytes * (input.format->is_integer ? 1 : 2);
+    // Floats are one stream, which goes by faster than each of the schedule's several would.
+    const bool is_faster = !input.format->is_integer && schedule.streams > 1;
+    const int lead = schedule.prefetch_bytes * (is_faster ? 2 : 1);
     for (const Product& product : products)
       input.format->multiply(product, input.bytes, input.tiling, tiles, panels, lead);
   });
