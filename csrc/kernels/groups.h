@@ -96,7 +96,6 @@ struct JoinedHalves {
 };
 
 PLANCHA_INLINE JoinedHalves join_halves(U32 x) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   const Halves halves = __builtin_convertvector(x, Halves);
   return load<JoinedHalves>(&halves);
 }

@@ -75,7 +75,6 @@ constexpr float kLargestInt16 = 32766;
 
 // Stores x * factor, rounded, as consecutive int16s.
 PLANCHA_INLINE void store_int16(void* to, F32 x, float factor) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   store(to, __builtin_convertvector(U32(fma(x, splat(factor), splat(kRounder))), Halves));
 }
 

@@ -59,9 +59,12 @@ void pack(const float* row, int columns, Range own, int token, Tiling tiling, st
     for (int group = own.begin; group < own.end; group += kBatch) {
       const int count = smaller(kBatch, own.end - group);
       const float* x = row + group * kGroup;
-      for (int i = 0; count < kBatch && i < kBatch * kGroup; i += kLanes)
-        store(last + i, i < count * kGroup ? load<F32>(x + i) : F32{});
-      Input::assign_batch(count < kBatch ? last : x, unit, count, out + group * tokens, tokens);
+      if (count < kBatch) {
+        for (int i = 0; i < kBatch * kGroup; i += kLanes)
+          store(last + i, i < count * kGroup ? load<F32>(x + i) : F32{});
+        x = last;
+      }
+      Input::assign_batch(x, unit, count, out + group * tokens, tokens);
     }
   } else {
     for (int group = own.begin; group < own.end; ++group)

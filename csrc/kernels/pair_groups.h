@@ -145,9 +145,8 @@ struct Int16Group : IntegerGroup {
     PLANCHA_UNROLL
     for (int i = 0; i < kGroup; i += kLanes) {
       const F32 rounded = nearest(load<F32>(x + i) * (1 / unit));
-      typedef int16_t Codes __attribute__((vector_size(2 * kLanes)));
       const F32 paired = swap_middle_lanes(rounded, std::make_index_sequence<kLanes>());
-      store(codes[i / 4], __builtin_convertvector(__builtin_convertvector(paired, I32), Codes));
+      store(codes[i / 4], __builtin_convertvector(__builtin_convertvector(paired, I32), Halves));
       sum += rounded;
     }
     const float total = totals.value[0] = sum_of_lanes(sum) * unit;

@@ -26,7 +26,6 @@ PLANCHA_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 PLANCHA_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 PLANCHA_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 constexpr int32_t kHalfRebias = (127 - 15) << 23;
 

@@ -17,6 +17,8 @@ using I32 = int32_t __attribute__((vector_size(4 * kLanes)));
 using U32 = uint32_t __attribute__((vector_size(4 * kLanes)));
 using I16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using U16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+// Sixteen bits for each lane.
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // Of an 8-bit float that was sign-extended and shifted up by 7, the bits that make a half.
 constexpr int16_t kE4M3Bits = int16_t(0xbf80);

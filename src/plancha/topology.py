@@ -114,11 +114,14 @@ def _unlisted_atoms(folders: dict[int, Path], siblings: dict[int, set[int]]) -> 
 
     They have no hyperthreads, and a lower clock than any core that has.
     """
+    threaded = [cpu for cpu, own in siblings.items() if len(own) > 1]
+    if len(threaded) in (0, len(siblings)):
+        return set()
     clocks = {
         cpu: int(machine.text_of(folder / "cpufreq/cpuinfo_max_freq") or 0)
         for cpu, folder in folders.items()
     }
-    least = min((clock for cpu, clock in clocks.items() if len(siblings[cpu]) > 1), default=0)
+    least = min(clocks[cpu] for cpu in threaded)
     return {cpu for cpu, clock in clocks.items() if clock < _ALIKE * least}
 
 
