@@ -58,6 +58,9 @@ struct Range {
   int begin, end;
 };
 
+// The smallest part of a head that is worth a task: a cache line of floats.
+constexpr int kHeadPiece = 16;
+
 // The arguments of a row-wise op. Each op says what it makes of them, in rowwise.h.
 struct RowCall {
   Rows inputs[2];
@@ -74,7 +77,7 @@ struct RowOp {
   bool (*fits)(const RowCall&);  // whether `run` would stay within its arguments
   void (*run)(const RowCall&, int row);
   // If not null, the op can write any pieces of a row that have this many columns each. It reads no
-  // others, unless a piece is shorter than the call's size.
+  // others, but for the rest of the runs of the call's size that they lie in.
   int (*piece_columns)(const RowCall&) = nullptr;
 };
 
@@ -144,7 +147,7 @@ struct WeightFormat {
   void (*pack)(const float* row, int columns, Range groups, int token, Tiling, std::byte* packed);
   void (*multiply)(const Product&, const std::byte* packed, Tiling, Range tiles, const Panels&,
                    int prefetch_bytes);
-  void (*read_row)(const Matrix&, int row, float* out);
+  void (*read_row)(const Matrix&, int row, Range columns, float* out);
 };
 
 // An unnormalised attention result: padded(head_dim) weighted values, the top score, the total.
@@ -166,9 +169,13 @@ struct Segment {
   int head_dim;
   float scale;
   const float* centroids;  // for a format that has them: [key, value][kCentroids][head_dim]
+  Range dims = {0, padded(head_dim)};  // of the values, to sum; whole panels
 };
 
 constexpr int kCentroids = 16;
+// No format takes more than floats would.
+constexpr int kMaxTokenBytes = 2 * kMaxHeadDim * sizeof(float);
+constexpr Range kWholeToken = {0, kMaxTokenBytes};
 
 // A token's key and value are encoded as one run of bytes, which a slab holds scattered, so that
 // a vector's lanes are outputs. A slab is thus kPageTokens times as large.
@@ -178,7 +185,8 @@ struct KvFormat {
   bool has_centroids;
   int (*token_bytes)(int head_dim);
   void (*encode)(const float* key, const float* value, int head_dim, std::byte* token);
-  void (*put)(const std::byte* token, int head_dim, int slot, std::byte* slab);
+  // Writes the pieces that start among these bytes of the token.
+  void (*put)(const std::byte* token, int head_dim, int slot, Range bytes, std::byte* slab);
   void (*take)(const std::byte* slab, int head_dim, int slot, std::byte* token);
   void (*attend)(const Segment&, const Query* queries, int count);
 };
@@ -253,9 +261,9 @@ struct Kernels {
   void (*convolve)(const Convolution&, int tile, const Scan&);
   void (*recur)(const RecurrenceTile&, const Scan&);
 
-  // Folds the next segment's summary into that of all before it.
-  void (*merge)(float* summary, const float* next, int head_dim);
-  void (*normalise)(const float* summary, int head_dim, float* out);
+  // Folds the next segment's summary into that of all before it. `dims` are whole panels.
+  void (*merge)(float* summary, const float* next, int head_dim, Range dims);
+  void (*normalise)(const float* summary, int head_dim, Range dims, float* out);
 
   // The first of the largest, or -1 if there is a NaN.
   int (*argmax)(const float* logits, int count);

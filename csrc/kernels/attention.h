@@ -87,7 +87,7 @@ inline void weigh_centroids(const Segment& segment, int indices_at, const Query&
   for (int key = query.keys.begin; key < query.keys.end; ++key)
     shares[centroid_of(segment, indices_at + kPageTokens, key)] += weights[key];
   for (int c = 0; c < kCentroids; ++c)
-    for (int dim = 0; dim < dims; ++dim)
+    for (int dim = segment.dims.begin; dim < smaller(segment.dims.end, dims); ++dim)
       query.summary[dim] += shares[c] * segment.centroids[(kCentroids + c) * dims + dim];
 }
 
@@ -126,11 +126,19 @@ constexpr KvFormat describe_kv(const char* name) {
       Keys::encode(Head(key, dims), token);
       Values::encode(Head(value, dims), token + Keys::token_bytes(dims));
     }
-    static void put(const std::byte* token, int dims, int slot, std::byte* slab) {
-      for_each_piece<Keys, Values, HasCentroids>(dims, slot, [&](int at, int size) {
-        std::memcpy(slab + at, token, size);
-        token += size;
-      });
+    static void put(const std::byte* token, int dims, int slot, Range bytes, std::byte* slab) {
+      const auto put_those = [&](auto is_wanted) {
+        int from = 0;
+        for_each_piece<Keys, Values, HasCentroids>(dims, slot, [&](int at, int size) {
+          if (is_wanted(from)) std::memcpy(slab + at, token + from, size);
+          from += size;
+        });
+      };
+      // Most pieces are a byte or two, so testing each would double the time of the usual case.
+      if (bytes.begin == 0 && bytes.end >= token_bytes(dims))
+        put_those([](int) { return true; });
+      else
+        put_those([=](int from) { return from >= bytes.begin && from < bytes.end; });
     }
     static void take(const std::byte* slab, int dims, int slot, std::byte* token) {
       for_each_piece<Keys, Values, HasCentroids>(dims, slot, [&](int at, int size) {
@@ -154,21 +162,22 @@ inline float index_score(const float* queries, int heads, const float* key, int 
   return total;
 }
 
-inline void merge(float* summary, const float* next, int head_dim) {
+inline void merge(float* summary, const float* next, int head_dim, Range dims) {
   const int top_at = padded(head_dim), total_at = top_at + 1;
   const F32 old_top = splat(summary[top_at]), new_top = splat(next[top_at]);
   const F32 top = max(old_top, new_top);
   const F32 old_share = exp(old_top - top), new_share = exp(new_top - top);
   const auto blend = [&](F32 old, F32 added) { return fma(old, old_share, added * new_share); };
-  for (int dim = 0; dim < top_at; dim += kLanes)
+  for (int dim = dims.begin; dim < dims.end; dim += kLanes)
     store(summary + dim, blend(load<F32>(summary + dim), load<F32>(next + dim)));
   summary[top_at] = top[0];
   summary[total_at] = blend(splat(summary[total_at]), splat(next[total_at]))[0];
 }
 
-inline void normalise(const float* summary, int head_dim, float* out) {
+inline void normalise(const float* summary, int head_dim, Range dims, float* out) {
   const float inverse = 1.f / summary[padded(head_dim) + 1];
-  for (int dim = 0; dim < head_dim; ++dim) out[dim] = summary[dim] * inverse;
+  for (int dim = dims.begin; dim < smaller(dims.end, head_dim); ++dim)
+    out[dim] = summary[dim] * inverse;
 }
 
 }  // namespace plancha::PLANCHA_ISA

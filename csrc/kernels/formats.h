@@ -147,10 +147,10 @@ const typename Format::Block* panel_blocks(const Matrix& matrix, int panel) {
 }
 
 template <class Format>
-void read_row(const Matrix& matrix, int row, float* out) {
+void read_row(const Matrix& matrix, int row, Range columns, float* out) {
   const auto* blocks = panel_blocks<Format>(matrix, row / kPanel);
   const int lane = row % kLanes, first = row % kPanel - lane;
-  for (int column = 0; column < matrix.columns; ++column) {
+  for (int column = columns.begin; column < columns.end; ++column) {
     const auto& block = blocks[column / kGroup / Format::kGroups];
     const int group = column / kGroup % Format::kGroups, within = column % kGroup;
     if constexpr (Format::kQuantised) {

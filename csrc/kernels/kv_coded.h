@@ -167,7 +167,7 @@ struct CodedValues {
     Rounding roundings[Count];
     for (int row = 0; row < Count; ++row) roundings[row] = round_weights(tile, row, factors[row]);
 
-    for (int dim = 0; dim < tile.segment.head_dim; dim += kPanel) {
+    for (int dim = tile.segment.dims.begin; dim < tile.segment.dims.end; dim += kPanel) {
       PLANCHA_UNROLL
       for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
         PairSums sums[Count][kVectors] = {};

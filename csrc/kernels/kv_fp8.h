@@ -101,7 +101,8 @@ struct Fp8Values {
   template <int Count>
   [[gnu::noinline]] static void weigh(const Tile& tile) {
     apply_scales(tile, Count);
-    for (int dim = 0; dim < tile.segment.head_dim; dim += kPanel) weigh_run<Count>(tile, dim);
+    for (int dim = tile.segment.dims.begin; dim < tile.segment.dims.end; dim += kPanel)
+      weigh_run<Count>(tile, dim);
   }
 
  private:

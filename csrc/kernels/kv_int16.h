@@ -168,7 +168,7 @@ struct Int16Values {
     round_weights(tile, Count, factors, units);
 
     Upcoming upcoming(tile, tile.pages.end - tile.pages.begin);
-    for (int dim = 0; dim < padded(tile.segment.head_dim); dim += kVectors * kLanes) {
+    for (int dim = tile.segment.dims.begin; dim < tile.segment.dims.end; dim += kVectors * kLanes) {
       F32 totals[Count][kVectors] = {};
       const int at = lines_at(dim / kPanel * kPanel) + dim % kPanel * 4;
       for (int page = tile.pages.begin; page < tile.pages.end;) {

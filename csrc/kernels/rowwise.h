@@ -27,16 +27,14 @@ inline void norm(const float* x, const float* weight, const float* bias, float e
     for (int i = written.begin; i < written.end; ++i) out[i] += bias[i];
 }
 
-inline void rotate(const float* __restrict x, const float* __restrict turn, int pairs, int width,
-                   int head_dim, float* __restrict out) {
-  for (int head = 0; head < width; head += head_dim) {
-    for (int i = 0; i < pairs; ++i) {
-      const float first = x[head + i], second = x[head + pairs + i];
-      out[head + i] = first * turn[i] - second * turn[pairs + i];
-      out[head + pairs + i] = second * turn[i] + first * turn[pairs + i];
-    }
-    for (int i = 2 * pairs; i < head_dim; ++i) out[head + i] = x[head + i];
-  }
+inline void rotate(const float* __restrict x, const float* __restrict turn, int pairs,
+                   Range written, float* __restrict out) {
+  const auto [begin, end] = written;
+  for (int i = begin; i < smaller(end, pairs); ++i)
+    out[i] = x[i] * turn[i] - x[pairs + i] * turn[pairs + i];
+  for (int i = larger(begin, pairs); i < smaller(end, 2 * pairs); ++i)
+    out[i] = x[i] * turn[i - pairs] + x[i - pairs] * turn[i];
+  for (int i = larger(begin, 2 * pairs); i < end; ++i) out[i] = x[i];
 }
 
 inline void multiply_runs(const float* x, const float* gates, int runs, int length, bool is_sigmoid,
@@ -103,6 +101,15 @@ inline bool has_runs(const RowCall& call, int length) {
 
 inline bool is_in_place(const RowCall& call) { return call.out.data == call.inputs[0].data; }
 
+inline int by_panel(const RowCall&) { return kPanel; }
+
+// Calls visit(start, part to write) for each run of the call's size that its columns overlap.
+PLANCHA_INLINE void for_each_run(const RowCall& call, auto visit) {
+  const auto [begin, end] = call.columns;
+  for (int at = begin / call.size * call.size; at < end; at += call.size)
+    visit(at, Range{larger(begin - at, 0), smaller(end - at, call.size)});
+}
+
 // A program finds these by name, so a new one needs no other C++.
 constexpr RowOp kRowOps[] = {
     {"add",
@@ -114,7 +121,7 @@ constexpr RowOp kRowOps[] = {
        float* out = call.out[row];
        for (int i = call.columns.begin; i < call.columns.end; ++i) out[i] = x[i] + y[i];
      },
-     [](const RowCall&) { return kPanel; }},
+     by_panel},
     // Each run of the first input, times one column of the second or, with a size, its sigmoid.
     {"multiply",
      [](const RowCall& call) {
@@ -128,25 +135,28 @@ constexpr RowOp kRowOps[] = {
      [](const RowCall& call, int row) {
        const float *x = call.inputs[0][row], factor = call.number;
        float* out = call.out[row];
-       for (int i = 0; i < call.out.width; ++i) out[i] = x[i] * factor;
-     }},
+       for (int i = call.columns.begin; i < call.columns.end; ++i) out[i] = x[i] * factor;
+     },
+     by_panel},
     // number * tanh(x / number)
     {"cap", [](const RowCall& call) { return has_runs(call, 1); },
      [](const RowCall& call, int row) {
        const float *x = call.inputs[0][row], limit = call.number;
        float* out = call.out[row];
-       for (int i = 0; i < padded(call.out.width); i += kLanes)
+       for (int i = call.columns.begin; i < call.columns.end; i += kLanes)
          store(out + i, (sigmoid(load<F32>(x + i) * (2 / limit)) - 0.5f) * (2 * limit));
-     }},
+     },
+     by_panel},
     // The weights are the least value and the greatest.
     {"clamp", [](const RowCall& call) { return has_runs(call, 1) && call.weights[0].size == 2; },
      [](const RowCall& call, int row) {
        const float *x = call.inputs[0][row], *bounds = call.weights[0].data;
        const float least = bounds[0], greatest = bounds[1];
        float* out = call.out[row];
-       for (int i = 0; i < call.out.width; ++i)
+       for (int i = call.columns.begin; i < call.columns.end; ++i)
          out[i] = x[i] < least ? least : x[i] > greatest ? greatest : x[i];
-     }},
+     },
+     by_panel},
     // sign(x) * sqrt(max(|x|, number))
     {"signed_root", [](const RowCall& call) { return has_runs(call, 1); },
      [](const RowCall& call, int row) {
@@ -181,15 +191,16 @@ constexpr RowOp kRowOps[] = {
               (!bias.data || bias.size == weight.size);
      },
      [](const RowCall& call, int row) {
-       const auto& [weight, bias] = call.weights;
-       const auto [begin, end] = call.columns;
-       for (int at = begin / call.size * call.size; at < end; at += call.size)
+       for_each_run(call, [&](int at, Range written) {
+         const auto& [weight, bias] = call.weights;
          norm(call.inputs[0][row] + at, weight.data + at % weight.size,
-              bias.data ? bias.data + at % weight.size : nullptr, call.number, call.size,
-              {larger(begin - at, 0), smaller(end - at, call.size)}, call.out[row] + at);
+              bias.data ? bias.data + at % weight.size : nullptr, call.number, call.size, written,
+              call.out[row] + at);
+       });
      },
      [](const RowCall& call) {
-       return call.size == call.out.width && !is_in_place(call) ? kPanel : call.size;
+       if (is_in_place(call)) return call.size;
+       return call.size == call.out.width ? kPanel : kHeadPiece;
      }},
     // RoPE on heads of the given size. The second input holds cosines, then sines.
     {"rotate",
@@ -197,20 +208,22 @@ constexpr RowOp kRowOps[] = {
        return has_runs(call, call.size) && call.inputs[1].width <= call.size && !is_in_place(call);
      },
      [](const RowCall& call, int row) {
-       const auto& [x, angles] = call.inputs;
-       const auto [begin, end] = call.columns;
-       rotate(x[row] + begin, angles[row], angles.width / 2, end - begin, call.size,
-              call.out[row] + begin);
+       for_each_run(call, [&](int at, Range written) {
+         const auto& [x, angles] = call.inputs;
+         rotate(x[row] + at, angles[row], angles.width / 2, written, call.out[row] + at);
+       });
      },
-     [](const RowCall& call) { return call.size; }},
+     [](const RowCall&) { return kHeadPiece; }},
     // Multiplies each run of the given size by the orthonormal Hadamard matrix.
     {"hadamard",
      [](const RowCall& call) {
        return has_runs(call, call.size) && !(call.size & (call.size - 1));
      },
      [](const RowCall& call, int row) {
-       hadamard(call.inputs[0][row], call.size, call.out.width, call.out[row]);
-     }},
+       const auto [begin, end] = call.columns;
+       hadamard(call.inputs[0][row] + begin, call.size, end - begin, call.out[row] + begin);
+     },
+     [](const RowCall& call) { return larger(call.size, kPanel); }},
     // Multiplies each head of the given size by a square matrix.
     {"rebase",
      [](const RowCall& call) {
@@ -218,10 +231,11 @@ constexpr RowOp kRowOps[] = {
               !is_in_place(call);
      },
      [](const RowCall& call, int row) {
-       for (int at = 0; at < call.out.width; at += call.size)
+       for (int at = call.columns.begin; at < call.columns.end; at += call.size)
          rebase(call.inputs[0][row] + at, call.weights[0].data, call.size, call.size,
                 call.out[row] + at);
-     }},
+     },
+     [](const RowCall& call) { return call.size; }},
 };
 
 inline float squared_distance(const float* x, const float* y, int count) {

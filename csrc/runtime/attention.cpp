@@ -17,6 +17,11 @@ constexpr size_t kMaxSummaryFloats = 4 << 20;
 
 int size_of(Range range) { return range.end - range.begin; }
 
+Range run_of_values(int head_dim, int index, int runs) {
+  const Range panels = share_of(padded(head_dim) / kPanel, index, runs);
+  return {panels.begin * kPanel, panels.end * kPanel};
+}
+
 }  // namespace
 
 void Attention::plan(const Batch& batch) {
@@ -111,19 +116,25 @@ Query Attention::sight(const AttentionLayer& layer, int index, int segment) cons
   return {nullptr, keys, nullptr, gap};
 }
 
+int Attention::runs_of_values(const Layer& layer, int tasks) const {
+  return std::clamp(pool_.size() / tasks, 1, padded(layer.cache.head_dim) / kPanel);
+}
+
+// Tasks that share a head each score all its keys.
 void Attention::run_by_tile(const Layer& layer) {
-  const int tiles = int(tiles_.size());
-  pool_.run(layer.heads * tiles, [&](int task, int thread) {
-    const QueryTile& tile = tiles_[task % tiles];
-    const int head = task / tiles;
+  const int tiles = int(tiles_.size()), runs = runs_of_values(layer, layer.heads * tiles);
+  pool_.run(layer.heads * tiles * runs, [&](int task, int thread) {
+    const QueryTile& tile = tiles_[task / runs % tiles];
+    const int head = task / runs / tiles;
+    const Range dims = run_of_values(layer.cache.head_dim, task % runs, runs);
     float* merged = workspaces_[thread].summaries.data();
     float* next = merged + kTileTokens * layer.token_floats;
     begin(layer, tile, head, merged);
     for (int segment = 0; segment < tile.segments; ++segment) {
-      summarise(layer, tile, head, segment, next, thread);
-      merge(layer, tile, segment, merged, next);
+      summarise(layer, tile, head, segment, dims, next, thread);
+      merge(layer, tile, segment, dims, merged, next);
     }
-    write(layer, tile, head, merged);
+    write(layer, tile, head, dims, merged);
   });
 }
 
@@ -134,16 +145,19 @@ void Attention::run_by_segment(const Layer& layer) {
     return segment_summaries_.data() + slot * layer.token_floats;
   };
   const int segments = int(segment_tiles_.size()), tiles = int(tiles_.size());
+  const int head_dim = layer.cache.head_dim;
   pool_.run(layer.heads * segments, [&](int task, int thread) {
     const QueryTile& tile = tiles_[segment_tiles_[task % segments]];
     const int head = task / segments, segment = task % segments - tile.first_segment;
-    summarise(layer, tile, head, segment, summaries(tile, head, segment), thread);
+    summarise(layer, tile, head, segment, {0, padded(head_dim)}, summaries(tile, head, segment),
+              thread);
   });
-  // A task merges for one query head.
-  const int head_dim = layer.cache.head_dim;
-  pool_.run(layer.heads * layer.group * tiles, [&](int task, int thread) {
-    const QueryTile& tile = tiles_[task % tiles];
-    const int query_head = task / tiles, head = query_head / layer.group;
+  // A task merges for one query head, or a part of one.
+  const int merges = layer.heads * layer.group * tiles, runs = runs_of_values(layer, merges);
+  pool_.run(merges * runs, [&](int task, int thread) {
+    const QueryTile& tile = tiles_[task / runs % tiles];
+    const int query_head = task / runs / tiles, head = query_head / layer.group;
+    const Range dims = run_of_values(head_dim, task % runs, runs);
     float* merged = workspaces_[thread].summaries.data();
     for (int index = tile.members.begin; index < tile.members.end; ++index) {
       const size_t at = (index - tile.members.begin) * layer.token_floats +
@@ -151,8 +165,8 @@ void Attention::run_by_segment(const Layer& layer) {
       layer.begin(order_[index], query_head, merged);
       for (int segment = 0; segment < tile.segments; ++segment)
         if (size_of(sight(layer, index, segment).keys) > 0)
-          kernels_.merge(merged, summaries(tile, head, segment) + at, head_dim);
-      kernels_.normalise(merged, head_dim, layer.out[order_[index]] + query_head * head_dim);
+          kernels_.merge(merged, summaries(tile, head, segment) + at, head_dim, dims);
+      kernels_.normalise(merged, head_dim, dims, layer.out[order_[index]] + query_head * head_dim);
     }
   });
 }
@@ -193,7 +207,7 @@ void Attention::begin(const Layer& layer, const QueryTile& tile, int head, float
 }
 
 void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, int segment,
-                          float* summaries, int thread) {
+                          Range dims, float* summaries, int thread) {
   const int head_dim = layer.cache.head_dim;
   std::vector<Query>& queries = workspaces_[thread].queries;
   for (int begin = tile.members.begin, end = begin; begin < tile.members.end; begin = end) {
@@ -211,28 +225,30 @@ void Attention::summarise(const Layer& layer, const QueryTile& tile, int head, i
     if (queries.empty()) continue;
 
     Segment view = layer.cache.segment(head / layer.splits, layer.rule.scale);
+    view.dims = dims;
     find_slabs(layer, {begin, head, segment}, view.slabs);
     find_slabs(layer, cursor_after(layer, tile, {end - 1, head, segment}), view.upcoming);
     layer.cache.format->attend(view, queries.data(), int(queries.size()));
   }
 }
 
-void Attention::merge(const Layer& layer, const QueryTile& tile, int segment, float* into,
-                      const float* next) {
+void Attention::merge(const Layer& layer, const QueryTile& tile, int segment, Range dims,
+                      float* into, const float* next) {
   const int head_dim = layer.cache.head_dim;
   for (int row = 0; row < size_of(tile.members) * layer.group; ++row) {
     const int at = row * summary_size(head_dim);
     if (size_of(sight(layer, tile.members.begin + row / layer.group, segment).keys) > 0)
-      kernels_.merge(into + at, next + at, head_dim);
+      kernels_.merge(into + at, next + at, head_dim, dims);
   }
 }
 
-void Attention::write(const Layer& layer, const QueryTile& tile, int head, const float* summaries) {
+void Attention::write(const Layer& layer, const QueryTile& tile, int head, Range dims,
+                      const float* summaries) {
   const int head_dim = layer.cache.head_dim;
   for (int index = tile.members.begin; index < tile.members.end; ++index) {
     float* out = layer.out[order_[index]] + head * layer.group * head_dim;
     for (int i = 0; i < layer.group; ++i, summaries += summary_size(head_dim))
-      kernels_.normalise(summaries, head_dim, out + i * head_dim);
+      kernels_.normalise(summaries, head_dim, dims, out + i * head_dim);
   }
 }
 

@@ -47,14 +47,17 @@ class Attention {
     Scratch<float> summaries;
   };
 
+  // Into how many runs to cut a head's values, so that this many tasks become one for each thread.
+  int runs_of_values(const Layer& layer, int tasks) const;
   void run_by_tile(const Layer& layer);
   void run_by_segment(const Layer& layer);
   void begin(const Layer& layer, const QueryTile& tile, int head, float* summaries);
-  void summarise(const Layer& layer, const QueryTile& tile, int head, int segment, float* summaries,
-                 int thread);
-  void merge(const Layer& layer, const QueryTile& tile, int segment, float* into,
+  void summarise(const Layer& layer, const QueryTile& tile, int head, int segment, Range dims,
+                 float* summaries, int thread);
+  void merge(const Layer& layer, const QueryTile& tile, int segment, Range dims, float* into,
              const float* next);
-  void write(const Layer& layer, const QueryTile& tile, int head, const float* summaries);
+  void write(const Layer& layer, const QueryTile& tile, int head, Range dims,
+             const float* summaries);
   Cursor cursor_after(const Layer& layer, const QueryTile& tile, Cursor last) const;
   void find_slabs(const Layer& layer, Cursor cursor,
                   const std::byte* (&slabs)[kSegmentPages]) const;

@@ -19,8 +19,8 @@ Fetcher::Fetcher(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), 
 
 void Fetcher::store(const LayerCache& cache, const Sketch& sketch, const float* keys,
                     const float* values, int page, int slot) const {
-  cache.encode(kernels_, keys, values, {0, cache.heads},
-               cache.slab(page, 0) + slot * cache.token_bytes(), cache.slab_bytes);
+  cache.encode(kernels_, keys, values, cache.slab(page, 0) + slot * cache.token_bytes(),
+               cache.slab_bytes);
   const int dims = cache.head_dim, columns = sketch.cache.head_dim;
   for (int head = 0; head < cache.heads; ++head) {
     float turned[kMaxHeadDim];
@@ -29,7 +29,7 @@ void Fetcher::store(const LayerCache& cache, const Sketch& sketch, const float* 
                     turned);
     for (int i = 0; i < columns; ++i) turned[i] -= sketch.cache.mean_keys[head * columns + i];
     sketch.cache.format->encode(turned, turned, columns, token);
-    sketch.cache.format->put(token, columns, slot, sketch.cache.slab(page, head));
+    sketch.cache.format->put(token, columns, slot, kWholeToken, sketch.cache.slab(page, head));
   }
 }
 
@@ -198,7 +198,8 @@ void Fetcher::attend(const Task& task, Range rows) {
     for (int i = 0; i < std::min(kSegmentTokens, keys - first); ++i) {
       const std::byte* ahead = stored(first + i + kFetchAhead);
       for (int at = 0; at < token_bytes; at += kLineBytes) __builtin_prefetch(ahead + at);
-      cache.format->put(stored(first + i), cache.head_dim, i % kPageTokens, slab(i / kPageTokens));
+      cache.format->put(stored(first + i), cache.head_dim, i % kPageTokens, kWholeToken,
+                        slab(i / kPageTokens));
     }
     work.sweep.attend(segment, first / kSegmentTokens);
   }

@@ -29,7 +29,7 @@ class HeavyHitters::Head {
         work_(workspace) {}
 
   void put(const std::byte* token, int slot, int position, float attention) {
-    cache_.format->put(token, cache_.head_dim, slot % kPageTokens, slab(slot));
+    cache_.format->put(token, cache_.head_dim, slot % kPageTokens, kWholeToken, slab(slot));
     ledger(slot).positions[slot % kPageTokens] = position;
     ledger(slot).attention[slot % kPageTokens] = attention;
   }

@@ -29,9 +29,12 @@ struct LayerCache {
   }
   // Its slabs are still to be filled in.
   Segment segment(int head, float scale) const;
-  // Encodes some of one token's heads, which are `stride` bytes apart.
-  void encode(const Kernels& kernels, const float* keys, const float* values, Range own,
-              std::byte* out, size_t stride) const;
+  // Encodes one token's heads, `stride` bytes apart.
+  void encode(const Kernels& kernels, const float* keys, const float* values, std::byte* out,
+              size_t stride) const;
+  // Writes to a page as large a share of each head's bytes as `columns` has of its dimensions.
+  void store(const Kernels& kernels, const float* keys, const float* values, Range columns,
+             int page, int slot) const;
 };
 
 struct AttentionRule {

@@ -10,6 +10,9 @@
 
 namespace plancha {
 
+// A sine and a cosine, in doubles.
+constexpr int kAngleCost = 64;
+
 Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& schedule,
                  int max_tokens, PagePool pool, PagePool slow_tier)
     : kernels_(kernels),
@@ -30,39 +33,38 @@ Program::Program(const Kernels& kernels, ThreadPool& threads, const Schedule& sc
       adapters_(kernels, pool_) {}
 
 void Program::add_stage(Stage stage) {
-  if (!unfused_.empty()) {
-    RowJobs jobs;
-    for (const RowTask& op : unfused_) jobs.add(op.pieces);
-    const auto run = [this, jobs, ops = std::exchange(unfused_, {})](Step& step) {
-      run_rows(ops, jobs, step);
-    };
-    stages_.push_back({"rows before " + stage.name.substr(0, stage.name.find(' ')), run});
-  }
+  if (!unfused_.empty())
+    stages_.push_back({"rows before " + stage.name.substr(0, stage.name.find(' ')),
+                       fuse(std::exchange(unfused_, {}))});
   stages_.push_back(std::move(stage));
 }
 
-void Program::run_rows(std::span<const RowTask> ops, const RowJobs& jobs, const Step& step) {
-  const int slices = jobs.slices(step.rows, pool_.size(), schedule_.barrier_columns);
-  if (slices == 1)
-    return pool_.run(step.rows, [&](int row, int) {
-      for (const RowTask& op : ops) op.run(step, row, {0, op.pieces.width});
-    });
-  for (const auto [first, end] : jobs.jobs())
-    pool_.run(step.rows * slices, [&](int task, int) {
-      for (const RowTask& op : ops.subspan(first, end - first))
-        if (const Range own = op.pieces.slice(task % slices, slices); own.begin < own.end)
-          op.run(step, task / slices, own);
-    });
+std::function<void(const Program::Step&)> Program::fuse(std::vector<RowTask> ops) {
+  RowJobs jobs;
+  for (const RowTask& op : ops) jobs.add(op.pieces);
+  return [=, this](const Step& step) {
+    const RowJobs::Plan plan = jobs.plan(step.rows, pool_.size(), schedule_.barrier_columns);
+    if (!plan.cut)
+      return pool_.run(step.rows, [&](int row, int) {
+        for (const RowTask& op : ops) op.run(step, row, {0, op.pieces.width});
+      });
+    for (const Range job : plan.cut->jobs())
+      pool_.run(step.rows * plan.slices, [&](int task, int) {
+        for (int op = job.begin; op < job.end; ++op) {
+          const Range own = plan.cut->op(op).slice(task % plan.slices, plan.slices);
+          if (own.begin < own.end) ops[op].run(step, task / plan.slices, own);
+        }
+      });
+  };
 }
 
 void Program::map_rows(std::string_view name, const RowCall& call) {
   const RowOp& op = find_row_op(kernels_, name);
   if (!op.fits(call))
     throw std::invalid_argument(std::string(name) + " does not fit its arguments");
-  const int columns = op.piece_columns ? op.piece_columns(call) : 0;
   const RowPieces pieces = {.width = call.out.width,
-                            .columns = columns,
-                            .reads_across = columns < call.size,
+                            .columns = op.piece_columns ? op.piece_columns(call) : 0,
+                            .reach = std::max(call.size, 1),
                             .inputs = {call.inputs[0].data, call.inputs[1].data},
                             .out = call.out.data};
   unfused_.emplace_back(pieces, [call, run = op.run](const Step&, int row, Range own) {
@@ -117,7 +119,7 @@ void Program::multiply(Rows x, std::vector<Product> products, const std::vector<
   size_t size = 0;
   for (const Chain& chain : chains) {
     if (!offsets.emplace(chain.format, size).second) continue;
-    const RowPieces pieces = {x.width, kPanel, true, {x.data}};
+    const RowPieces pieces = {x.width, kPanel, x.width, {x.data}};
     unfused_.emplace_back(pieces, [=, format = chain.format](const Step& step, int row, Range own) {
       input(format, size, step).pack(x[row], row, own);
     });
@@ -170,12 +172,14 @@ void Program::rope_angles(const RopeAngles& rope, Rows out) {
   require(size_t(out.width) == 2 * half && rope.period > 0, "the rotation has the wrong width");
   require(rope.axes.empty() || rope.axes.size() == half, "a frequency has no axis");
   for (int axis : rope.axes) require(axis >= 0 && axis < 3, "no such axis");
-  unfused_.push_back([=](const Step& step, int row) {
+  // A piece is a frequency. Whatever reads the angles is wider, and so waits for them all.
+  const RowPieces pieces = {.width = int(half), .columns = 1, .out = out.data, .cost = kAngleCost};
+  unfused_.emplace_back(pieces, [=](const Step& step, int row, Range own) {
     const Token& token = step.batch.tokens[row];
     const int position = token.position;
     const float magnitude =
         rope.magnitude * (1 + rope.growth * std::log1p(float(position / rope.period)));
-    for (size_t i = 0; i < half; ++i) {
+    for (int i = own.begin; i < own.end; ++i) {
       // Models are trained with the angle rounded to a float.
       const int64_t shift = rope.axes.empty() ? 0 : token.shifts[rope.axes[i]];
       const double angle = (float(position + shift) - rope.lag) * rope.frequencies[i];
@@ -186,10 +190,18 @@ void Program::rope_angles(const RopeAngles& rope, Rows out) {
 }
 
 void Program::select(const std::vector<std::pair<Rows, Rows>>& from_and_to) {
-  for (const auto& [x, out] : from_and_to)
+  std::vector<RowTask> copies;
+  for (const auto& buffers : from_and_to) {
+    const Rows x = buffers.first, out = buffers.second;
     require(out.width == x.width && out.data != x.data, "the selection does not fit its input");
+    copies.emplace_back(RowPieces{x.width, kPanel}, [=](const Step& step, int row, Range own) {
+      const float* from = x[step.batch.logits_requests[row].row];
+      std::copy(from + own.begin, from + own.end, out[row] + own.begin);
+    });
+  }
   is_selected_ = true;
-  const auto run = [=, this](Step& step) {
+  // They read other rows than their own, so no other op may share their job.
+  const auto run = [this, copy = fuse(copies)](Step& step) {
     step.rows = int(step.batch.logits_requests.size());
     if (attends_when_selected_) {
       selected_ = {
@@ -198,9 +210,7 @@ void Program::select(const std::vector<std::pair<Rows, Rows>>& from_and_to) {
         selected_.tokens.push_back(step.batch.tokens[wanted.row]);
       attention_.plan(selected_);
     }
-    for (const auto& [x, out] : from_and_to)
-      for (int row = 0; row < step.rows; ++row)
-        std::copy_n(x[step.batch.logits_requests[row].row], x.width, out[row]);
+    if (step.rows > 0) copy(step);
     if (step.adapters.empty()) return;
     step.adapters.clear();
     for (const LogitsRequest& wanted : step.batch.logits_requests)
@@ -215,16 +225,18 @@ void Program::sample(Rows logits) {
     samplers_.emplace_back(kernels_, vocabulary_);
   const auto run = [=, this](Step& step) {
     const int rows = int(step.samples.size());
-    const auto draw = [&](int row, int thread, ThreadPool* helpers) {
+    const auto start = [&](int row, Sampler& sampler) {
       const LogitsRequest& wanted = step.batch.logits_requests[row];
       const int position = step.batch.tokens[wanted.row].position + 1;
-      step.samples[row] = samplers_[thread].sample(logits[row], wanted, position, helpers);
+      sampler.start(logits[row], wanted, position, step.samples[row]);
     };
-    // Sharing a row out takes a few barriers, so it pays only while most threads would be idle.
-    if (rows <= ceil_div(pool_.size(), 8))
-      for (int row = 0; row < rows; ++row) draw(row, 0, &pool_);
-    else
-      pool_.run(rows, [&](int row, int thread) { draw(row, thread, nullptr); });
+    if (rows >= pool_.size())
+      return pool_.run(rows, [&](int row, int thread) {
+        start(row, samplers_[thread]);
+        samplers_[thread].finish();
+      });
+    for (int row = 0; row < rows; ++row) start(row, samplers_[row]);
+    Sampler::finish_together(samplers_, pool_);
   };
   add_stage({"sampling", run});
 }

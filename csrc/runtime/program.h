@@ -192,17 +192,16 @@ class Program {
   };
 
   void add_stage(Stage stage);
-  void run_rows(std::span<const RowTask> ops, const RowJobs& jobs, const Step& step);
+  std::function<void(const Step&)> fuse(std::vector<RowTask> ops);
   void add_recurrent(const char* name, RecurrentLayer layer);
   void multiply(Rows x, std::vector<Product> products, const std::vector<Chain>& chains);
   static LayerCache locate(const PagePool& pool, const CacheSpec& spec, int heads,
                            size_t trailer = 0);
   AttentionLayer admit(const AttentionCall& call, const PagePool& pool, size_t trailer = 0);
   RowFinder admit(RowPlace place, int width);
-  // Encodes some heads of a row's keys and values, and puts them in a token's place among these
-  // pages.
-  void store(const LayerCache& cache, Rows keys, Rows values, int row, Range heads, int position,
-             const std::vector<int>& pages);
+  // Puts each row's keys and values in its token's place, among its own pages or its memory's.
+  void store(const LayerCache& cache, Rows keys, Rows values, bool is_memory = false);
+  void look_up(PackedMatrix table, int Token::* index, float scale, Rows out);
   void check(const Batch& batch) const;
   void check_media(const Batch& batch) const;
   void plan_memories(const Batch& batch);

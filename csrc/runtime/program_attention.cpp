@@ -32,36 +32,29 @@ AttentionLayer Program::admit(const AttentionCall& call, const PagePool& pool, s
   require(spec.layer_group >= 0 && spec.layer_group < kMaxSize, "no such layer group");
   layer_groups_ = std::max(layer_groups_, spec.layer_group + 1);
   has_cache_ = true;
-  const LayerCache cache = locate(pool, spec, keys.width / spec.head_dim, trailer);
-  encoded_.reserve(size_t(max_tokens_) * cache.heads * cache.token_bytes());
-  return {cache, rule, queries, out};
+  return {locate(pool, spec, keys.width / spec.head_dim, trailer), rule, queries, out};
 }
 
-void Program::store(const LayerCache& cache, Rows keys, Rows values, int row, Range heads,
-                    int position, const std::vector<int>& pages) {
-  const size_t size = cache.token_bytes();
-  std::byte* encoded = encoded_.data() + row * cache.heads * size;
-  cache.encode(kernels_, keys[row], values[row], heads, encoded, size);
-  for (int head = heads.begin; head < heads.end; ++head)
-    cache.format->put(encoded + head * size, cache.head_dim, position % kPageTokens,
-                      cache.slab(pages[position / kPageTokens], head));
+void Program::store(const LayerCache& cache, Rows keys, Rows values, bool is_memory) {
+  const RowPieces pieces = {.width = keys.width,
+                            .columns = kHeadPiece,
+                            .reach = cache.centroids ? keys.width : cache.head_dim,
+                            .inputs = {keys.data, values.data},
+                            .cost = kStoreCost};
+  unfused_.emplace_back(pieces, [=, this](const Step& step, int row, Range columns) {
+    const Token& token = step.batch.tokens[row];
+    const std::vector<int>& pages = is_memory
+                                        ? step.batch.memories[token.sequence].pages
+                                        : step.batch.page_table(token.sequence, cache.layer_group);
+    cache.store(kernels_, keys[row], values[row], columns, pages[token.position / kPageTokens],
+                token.position % kPageTokens);
+  });
 }
 
 void Program::attend(const AttentionCall& call, const KeyMasks* unchosen) {
   AttentionLayer layer = admit(call, pages_);
   layer.unchosen = unchosen;
-  const int head_dim = layer.cache.head_dim;
-  const RowPieces pieces = {.width = call.keys.width,
-                            .columns = head_dim,
-                            .reads_across = layer.cache.centroids != nullptr,
-                            .inputs = {call.keys.data, call.values.data},
-                            .cost = kStoreCost};
-  unfused_.emplace_back(pieces, [=, this](const Step& step, int row, Range columns) {
-    const Token& token = step.batch.tokens[row];
-    store(layer.cache, call.keys, call.values, row,
-          {columns.begin / head_dim, columns.end / head_dim}, token.position,
-          step.batch.page_table(token.sequence, layer.cache.layer_group));
-  });
+  store(layer.cache, call.keys, call.values);
   add_stage({"attention", [=, this](Step&) { attention_.run(layer); },
              [=, this](const Step&) { return attention_.work(layer); }});
 }
@@ -104,9 +97,10 @@ void Program::attend_heavy_hitters(const AttentionCall& call) {
   require(call.rule.window == INT32_MAX, "heavy hitters cannot have a window");
   const AttentionLayer layer = admit(call, pages_, sizeof(HeavyHitters::Ledger));
   const size_t size = layer.cache.token_bytes();
+  encoded_.reserve(size_t(max_tokens_) * layer.cache.heads * size);
   evicts_ = reads_every_page_ = true;
   unfused_.push_back([=, this](const Step&, int row) {
-    layer.cache.encode(kernels_, call.keys[row], call.values[row], {0, layer.cache.heads},
+    layer.cache.encode(kernels_, call.keys[row], call.values[row],
                        encoded_.data() + row * layer.cache.heads * size, size);
   });
   add_stage({"attention",

@@ -8,12 +8,7 @@ namespace plancha {
 
 void Program::store_only(Rows keys, Rows values, const CacheSpec& spec) {
   require(!is_selected_, "storing needs every row");
-  const LayerCache cache = admit({keys, keys, values, spec, {1, 1, nullptr}, keys}, pages_).cache;
-  unfused_.push_back([=, this](const Step& step, int row) {
-    const Token& token = step.batch.tokens[row];
-    store(cache, keys, values, row, {0, cache.heads}, token.position,
-          step.batch.page_table(token.sequence, cache.layer_group));
-  });
+  store(admit({keys, keys, values, spec, {1, 1, nullptr}, keys}, pages_).cache, keys, values);
 }
 
 Program::RowFinder Program::admit(RowPlace place, int width) {

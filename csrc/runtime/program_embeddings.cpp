@@ -5,22 +5,29 @@
 
 namespace plancha {
 
-void Program::embed(PackedMatrix table, float scale, Rows out) {
+// A row's weights are decoded one at a time, from all over its panel.
+constexpr int kLookUpCost = 16;
+
+void Program::look_up(PackedMatrix table, int Token::* index, float scale, Rows out) {
   require(table.matrix.columns == padded(out.width), "the embedding has the wrong width");
-  require(!is_embedded_ || vocabulary_ == table.rows, "the embeddings differ in their tokens");
-  vocabulary_ = table.rows, is_embedded_ = true;
-  unfused_.push_back([=](const Step& step, int row) {
-    table.format->read_row(table.matrix, step.batch.tokens[row].id, out[row]);
-    for (float& value : std::span(out[row], out.width)) value *= scale;
+  const RowPieces pieces = {
+      .width = out.width, .columns = kPanel, .out = out.data, .cost = kLookUpCost};
+  unfused_.emplace_back(pieces, [=](const Step& step, int row, Range own) {
+    table.format->read_row(table.matrix, step.batch.tokens[row].*index,
+                           {own.begin, padded(own.end)}, out[row]);
+    for (int column = own.begin; column < own.end; ++column) out[row][column] *= scale;
   });
 }
 
+void Program::embed(PackedMatrix table, float scale, Rows out) {
+  require(!is_embedded_ || vocabulary_ == table.rows, "the embeddings differ in their tokens");
+  vocabulary_ = table.rows, is_embedded_ = true;
+  look_up(table, &Token::id, scale, out);
+}
+
 void Program::embed_positions(PackedMatrix table, Rows out) {
-  require(table.matrix.columns == padded(out.width), "the embedding has the wrong width");
   positions_ = std::min(positions_, table.rows);
-  unfused_.push_back([=](const Step& step, int row) {
-    table.format->read_row(table.matrix, step.batch.tokens[row].position, out[row]);
-  });
+  look_up(table, &Token::position, 1, out);
 }
 
 void Program::embed_segments(PackedMatrix table, Rows out) {
@@ -29,6 +36,7 @@ void Program::embed_segments(PackedMatrix table, Rows out) {
   std::vector<float> rows(2 * size_t(table.matrix.columns));
   for (int segment : {0, 1})
     table.format->read_row(table.matrix, std::min(segment, table.rows - 1),
+                           {0, table.matrix.columns},
                            &rows[size_t(segment) * table.matrix.columns]);
   unfused_.push_back([=](const Step& step, int row) {
     std::copy_n(&rows[step.batch.tokens[row].segment ? table.matrix.columns : 0], out.width,
@@ -65,7 +73,8 @@ void Program::embed_ngrams(Rows history, PackedMatrix table, int columns, const 
     alignas(64) float padded_row[kMaxHeadDim];
     float* to = out[row];
     for (const auto& [length, size, offset] : hashing.heads) {
-      table.format->read_row(table.matrix, offset + int(hashes[length - 1] % size), padded_row);
+      table.format->read_row(table.matrix, offset + int(hashes[length - 1] % size),
+                             {0, table.matrix.columns}, padded_row);
       to = std::copy_n(padded_row, columns, to);
     }
   });

@@ -24,14 +24,8 @@ void Program::memorise(Rows keys, Rows values, const CacheSpec& spec) {
   require(spec.head_dim > 0 && keys.width % spec.head_dim == 0 && values.width == keys.width &&
               !is_selected_,
           "the keys and values do not fit together");
-  const LayerCache cache = locate(pages_, spec, keys.width / spec.head_dim);
-  encoded_.reserve(size_t(max_tokens_) * cache.heads * cache.token_bytes());
+  store(locate(pages_, spec, keys.width / spec.head_dim), keys, values, true);
   writes_memory_ = true;
-  unfused_.push_back([=, this](const Step& step, int row) {
-    const Token& token = step.batch.tokens[row];
-    store(cache, keys, values, row, {0, cache.heads}, token.position,
-          step.batch.memories[token.sequence].pages);
-  });
 }
 
 void Program::attend_memory(Rows queries, const CacheSpec& spec, int kv_heads, float scale,

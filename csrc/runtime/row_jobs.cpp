@@ -16,36 +16,56 @@ bool writes_for(const RowPieces& writer, const RowPieces& other) {
 
 bool needs_barrier(const RowPieces& a, const RowPieces& b) {
   const bool are_aligned = a.width == b.width && a.columns == b.columns;
-  return (writes_for(a, b) && (!are_aligned || b.reads_across)) ||
-         (writes_for(b, a) && (!are_aligned || a.reads_across));
+  return (writes_for(a, b) && (!are_aligned || b.reads_across())) ||
+         (writes_for(b, a) && (!are_aligned || a.reads_across()));
 }
 
 }  // namespace
 
 Range RowPieces::slice(int index, int slices) const {
-  const Range pieces = share_of(ceil_div(width, columns), index, slices);
+  const Range pieces = share_of(count(), index, slices);
   return {pieces.begin * columns, std::min(pieces.end * columns, width)};
 }
 
-void RowJobs::add(const RowPieces& op) {
+void RowCut::add(const RowPieces& op) {
   const int index = int(ops_.size());
   const auto is_in_the_way = [&](const RowPieces& earlier) { return needs_barrier(earlier, op); };
   if (jobs_.empty() || std::any_of(ops_.begin() + jobs_.back().begin, ops_.end(), is_in_the_way))
     jobs_.push_back({index, index});
   ++jobs_.back().end;
   ops_.push_back(op);
-  can_cut_ &= op.columns > 0;
-  if (can_cut_) most_pieces_ = std::max(most_pieces_, ceil_div(op.width, op.columns));
-  cost_ += double(op.width) * op.cost;
 }
 
-int RowJobs::slices(int rows, int threads, int barrier_columns) const {
-  const int slices = std::min(threads / rows, most_pieces_);
-  if (!can_cut_ || slices < 2) return 1;
+int RowCut::most_slices() const { return std::ranges::max(ops_, {}, &RowPieces::count).count(); }
+
+double RowCut::cost(int slices) const {
+  double total = 0;
+  for (const RowPieces& op : ops_)
+    total += double(ceil_div(op.count(), slices)) * op.columns * op.cost;
+  return total;
+}
+
+void RowJobs::add(const RowPieces& op) {
+  can_cut_ &= op.columns > 0;
+  if (!can_cut_) return;
+  within_heads_.add(op);
+  RowPieces coarser = op;
+  if (op.reach <= kMaxHeadDim) coarser.columns = std::max(op.columns, op.reach);
+  by_head_.add(coarser);
+}
+
+RowJobs::Plan RowJobs::plan(int rows, int threads, int barrier_columns) const {
+  Plan best = {nullptr, 1};
+  if (!can_cut_ || threads < 2 * rows) return best;
+  const double barrier = barrier_columns * (1 + threads / kDoublingThreads);
   // Several whole rows are a job already, while one needs no other thread.
-  const int barriers = int(jobs_.size()) - (rows > 1);
-  const double lost = double(barriers) * barrier_columns * (1 + threads / kDoublingThreads);
-  return cost_ - cost_ / slices > lost ? slices : 1;
+  double least = within_heads_.cost(1) + (rows > 1) * barrier;
+  for (const RowCut* cut : {&by_head_, &within_heads_}) {
+    const int slices = std::min(threads / rows, cut->most_slices());
+    const double cost = cut->cost(slices) + double(cut->jobs().size()) * barrier;
+    if (cost < least) best = {cut, slices}, least = cost;
+  }
+  return best;
 }
 
 }  // namespace plancha

@@ -11,30 +11,49 @@ namespace plancha {
 // How a row-wise op can be cut, and what it touches.
 struct RowPieces {
   int width = 0;
-  int columns = 0;            // of a piece, or 0 if the op takes only whole rows
-  bool reads_across = false;  // whether a piece needs the whole of its input
+  int columns = 0;  // of a piece, or 0 if the op takes only whole rows
+  int reach = 1;    // a piece reads the whole of each such run of its input that it overlaps
   const float* inputs[2] = {};
   const float* out = nullptr;
   int cost = 1;  // of a column, against a norm's
 
+  int count() const { return ceil_div(width, columns); }
+  bool reads_across() const { return columns % reach != 0; }
   Range slice(int index, int slices) const;
 };
 
-class RowJobs {
+// One way to cut a run of ops.
+class RowCut {
  public:
   void add(const RowPieces& op);
 
-  // How many to cut each row into. It is 1 unless they save more than their barriers cost.
-  int slices(int rows, int threads, int barrier_columns) const;
+  const RowPieces& op(int index) const { return ops_[index]; }
   // The runs of ops that have no barrier between them.
   const std::vector<Range>& jobs() const { return jobs_; }
+  int most_slices() const;
+  // Of the longest slice of a row.
+  double cost(int slices) const;
 
  private:
   std::vector<RowPieces> ops_;
   std::vector<Range> jobs_;
+};
+
+class RowJobs {
+ public:
+  struct Plan {
+    const RowCut* cut;  // null if rows stay whole
+    int slices;
+  };
+
+  void add(const RowPieces& op);
+  // The cut that should be fastest, with what its barriers cost.
+  Plan plan(int rows, int threads, int barrier_columns) const;
+
+ private:
+  // Cutting within a head makes more tasks, but a barrier between a norm, RoPE and the cache.
+  RowCut by_head_, within_heads_;
   bool can_cut_ = true;
-  int most_pieces_ = 1;
-  double cost_ = 0;
 };
 
 }  // namespace plancha

@@ -37,16 +37,17 @@ void Sweep::attend(const Segment& segment, int index, float* weights, size_t str
                           .weights = weights ? weights + i * stride : nullptr});
   layer_->cache.format->attend(segment, queries_.data(), int(queries_.size()));
   for (int i = queries() - int(queries_.size()); i < queries(); ++i)
-    kernels_->merge(summary(merged_, i), summary(last_, i), dims_);
+    kernels_->merge(summary(merged_, i), summary(last_, i), dims_, {0, padded(dims_)});
 }
 
 void Sweep::include(int query, const float* other) {
-  kernels_->merge(summary(merged_, query), other, dims_);
+  kernels_->merge(summary(merged_, query), other, dims_, {0, padded(dims_)});
 }
 
 void Sweep::write() const {
   for (int i = 0; i < queries(); ++i)
-    kernels_->normalise(summary(merged_, i), dims_, layer_->out[row_of(i)] + head_of(i) * dims_);
+    kernels_->normalise(summary(merged_, i), dims_, {0, padded(dims_)},
+                        layer_->out[row_of(i)] + head_of(i) * dims_);
 }
 
 }  // namespace plancha

@@ -33,8 +33,8 @@ class Lookup:
 
 
 @cache
-def sampler(instruction_set=INSTRUCTION_SETS[0]):
-    backend = native(Lookup(), instruction_set, max_tokens=4000)
+def sampler(instruction_set=INSTRUCTION_SETS[0], threads=2):
+    backend = native(Lookup(), instruction_set, threads, max_tokens=4000)
     return lambda row, requests, position=1: backend.run(
         Batch([Chunk([row], position - 1, [[0]])], requests)
     )
@@ -57,7 +57,7 @@ requests = st.builds(
         seed=st.integers(0, 2**64 - 1),
         only=st.sampled_from([(), (2, 2, 9, 500)]).map(pack_tokens),
     ),
-    logprobs=st.none() | st.integers(0, 20),
+    logprobs=st.none() | st.integers(0, 20) | st.sampled_from([32, 33, VOCABULARY]),
     allowed=st.sampled_from([b"", b"\x55" * 126, b"\x06" + bytes(125)]),
     banned=st.lists(st.integers(3, VOCABULARY - 1)),
     named=st.lists(ids, max_size=2),
@@ -76,6 +76,13 @@ def test_native_draws_are_the_references(instruction_set, row, request, position
     assert sum(actual.named, ()) == pytest.approx(sum(expected.named, ()), abs=1e-5)
     assert list(dict(actual.top)) == list(dict(expected.top))
     assert dict(actual.top) == pytest.approx(dict(expected.top), abs=1e-5)
+
+
+@given(
+    row=st.sampled_from([PEAKED, TIED, BROKEN]), batch=st.lists(requests, min_size=2, max_size=4)
+)
+def test_rows_that_share_their_passes_draw_as_they_do_alone(row, batch):
+    assert sampler(threads=5)(row, batch) == [sampler(threads=1)(row, [each])[0] for each in batch]
 
 
 @pytest.mark.parametrize(

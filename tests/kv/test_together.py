@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from plancha import LLM, ModelError, SamplingParams
 from plancha.backends.cpu.schedule import Schedule
 from plancha.backends.kv_layout import KV_POLICIES
-from plancha.tuning.kv_compare import METHODS, method_options
+from plancha.tuning.kv_compare import METHODS, calibrate, method_options
 from tests.engine.test_invariance import params, prompts
 from tests.support.invariance import WatchedEngine, alone
+from tests.support.loading import load_generator
 from tests.support.logits import open_model
 from tests.support.models import random_tokens, write_model
 
@@ -56,11 +57,24 @@ def test_same_bits_in_any_company(
                 crowded.cache.tiers.disk.flush()
 
 
+@pytest.fixture(scope="module")
+def long_heads(tmp_path_factory):
+    """A model with few heads, of two and a half panels each, and its calibration."""
+    heads = {"head_dim": 80, "num_attention_heads": 2, "num_key_value_heads": 2}
+    folder = write_model(tmp_path_factory.mktemp("long"), num_hidden_layers=4, **heads)
+    engine = load_generator(folder, kv_statistics=True).engine
+    path = tmp_path_factory.mktemp("calibration") / "file"
+    path.write_bytes(calibrate(engine, random_tokens(512), 512).to_bytes())
+    return open_model(folder), path
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_same_bits_with_each_row_cut_up(deep_model, deep_calibration, tmp_path, method):
-    model, options = open_model(deep_model), options_for(method, deep_calibration, tmp_path)
-    job = random_tokens(40), SamplingParams(seed=0, max_tokens=8)
-    engine = WatchedEngine(model, threads=5, **options)
+def test_same_bits_with_each_head_cut_up(long_heads, tmp_path, method):
+    model, calibration = long_heads
+    options = options_for(method, calibration, tmp_path)
+    # It goes from one segment of keys to two.
+    job = random_tokens(252), SamplingParams(seed=0, max_tokens=8)
+    engine = WatchedEngine(model, threads=7, **options)
     engine.backend.use(Schedule(barrier_columns=0))
     assert engine.answers([job]) == [alone(model, job, **options)]
 
