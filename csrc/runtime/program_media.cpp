@@ -24,7 +24,7 @@ void Program::memorise(Rows keys, Rows values, const CacheSpec& spec) {
   require(spec.head_dim > 0 && keys.width % spec.head_dim == 0 && values.width == keys.width &&
               !is_selected_,
           "the keys and values do not fit together");
-  store(locate(pages_, spec, keys.width / spec.head_dim), keys, values, true);
+  store(locate(pages_, spec, keys.width / spec.head_dim), keys, values, /*is_memory=*/true);
   writes_memory_ = true;
 }
 

@@ -48,6 +48,7 @@ double RowCut::cost(int slices) const {
 void RowJobs::add(const RowPieces& op) {
   can_cut_ &= op.columns > 0;
   if (!can_cut_) return;
+  cost_ += double(op.width) * op.cost;
   within_heads_.add(op);
   RowPieces coarser = op;
   if (op.reach <= kMaxHeadDim) coarser.columns = std::max(op.columns, op.reach);
@@ -59,7 +60,9 @@ RowJobs::Plan RowJobs::plan(int rows, int threads, int barrier_columns) const {
   if (!can_cut_ || threads < 2 * rows) return best;
   const double barrier = barrier_columns * (1 + threads / kDoublingThreads);
   // Several whole rows are a job already, while one needs no other thread.
-  double least = within_heads_.cost(1) + (rows > 1) * barrier;
+  double least = cost_ + (rows > 1) * barrier;
+  // With few threads this usually settles it, and by now the cuts have left the cache.
+  if (cost_ / (threads / rows) + barrier >= least) return best;
   for (const RowCut* cut : {&by_head_, &within_heads_}) {
     const int slices = std::min(threads / rows, cut->most_slices());
     const double cost = cut->cost(slices) + double(cut->jobs().size()) * barrier;

@@ -54,6 +54,7 @@ class RowJobs {
   // Cutting within a head makes more tasks, but a barrier between a norm, RoPE and the cache.
   RowCut by_head_, within_heads_;
   bool can_cut_ = true;
+  double cost_ = 0;  // of a whole row
 };
 
 }  // namespace plancha
