@@ -134,7 +134,7 @@ constexpr KvFormat describe_kv(const char* name) {
           from += size;
         });
       };
-      // Most pieces are a byte or two, so testing each would double the time of the usual case.
+      // Most pieces are a byte or two, so the usual case is spared a test for each.
       if (bytes.begin == 0 && bytes.end >= token_bytes(dims))
         put_those([](int) { return true; });
       else

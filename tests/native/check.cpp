@@ -32,7 +32,7 @@ void expect(bool holds, const std::string& what) {
 
 Floats read_row(const Kernels& kernels, const char* format, const Matrix& matrix, int row) {
   Floats values(matrix.columns);
-  find_format(kernels, format).read_row(matrix, row, values.data());
+  find_format(kernels, format).read_row(matrix, row, {0, matrix.columns}, values.data());
   return values;
 }
 
@@ -112,7 +112,8 @@ void check_kv_format(const Kernels& kernels, const KvFormat& format, int dims) {
     for (int key = 0; key < kKeys; ++key) {
       token.back() = std::byte(key % kCentroids);
       chosen.encode(&x[2 * key * dims], &x[(2 * key + 1) * dims], dims, token.data());
-      chosen.put(token.data(), dims, key % kPageTokens, slabs[key / kPageTokens].data());
+      chosen.put(token.data(), dims, key % kPageTokens, kWholeToken,
+                 slabs[key / kPageTokens].data());
       chosen.take(slabs[key / kPageTokens].data(), dims, key % kPageTokens, taken.data());
       comes_back &= taken == token;
     }

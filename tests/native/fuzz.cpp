@@ -264,7 +264,7 @@ void fuzz_network(const Kernels& kernels, Random& random) {
       std::copy_n(sequences[0].pages.begin(), each.shared / kPageTokens, each.pages.begin());
     }
     const int chunk = random.between(1, 40);
-    Network network(kernels, random.between(1, 3), chunk, cache, shape);
+    Network network(kernels, random.among({1, 2, 3, 6}), chunk, cache, shape);
     network.scramble_pages(random);
     Batch last;
     result = run_mixed(network, cache, shape, chunk, sequences, random, last);
