@@ -8,11 +8,10 @@ import torch
 from httpx._config import DEFAULT_TIMEOUT_CONFIG
 from hypothesis import HealthCheck, settings
 
-from plancha.tuning.kv_compare import calibrate
 from tests.support import environment  # noqa: F401
+from tests.support.calibration import write_calibration
 from tests.support.encoders import write_encoder, write_reranker
-from tests.support.loading import load_generator
-from tests.support.models import SMALL, download, random_tokens, write_model
+from tests.support.models import SMALL, download, write_model
 from tests.support.shaders import best_device
 from tests.support.vision import write_seeing_model
 
@@ -95,7 +94,4 @@ def deep_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def deep_calibration(deep_model, tmp_path_factory):
-    engine = load_generator(deep_model, kv_statistics=True).engine
-    path = tmp_path_factory.mktemp("calibration") / "file"
-    path.write_bytes(calibrate(engine, random_tokens(512), 512).to_bytes())
-    return path
+    return write_calibration(deep_model, tmp_path_factory.mktemp("calibration") / "file")

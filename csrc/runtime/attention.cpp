@@ -17,11 +17,6 @@ constexpr size_t kMaxSummaryFloats = 4 << 20;
 
 int size_of(Range range) { return range.end - range.begin; }
 
-Range run_of_values(int head_dim, int index, int runs) {
-  const Range panels = share_of(padded(head_dim) / kPanel, index, runs);
-  return {panels.begin * kPanel, panels.end * kPanel};
-}
-
 }  // namespace
 
 void Attention::plan(const Batch& batch) {
@@ -126,7 +121,7 @@ void Attention::run_by_tile(const Layer& layer) {
   pool_.run(layer.heads * tiles * runs, [&](int task, int thread) {
     const QueryTile& tile = tiles_[task / runs % tiles];
     const int head = task / runs / tiles;
-    const Range dims = run_of_values(layer.cache.head_dim, task % runs, runs);
+    const Range dims = share_in_pieces(padded(layer.cache.head_dim), kPanel, task % runs, runs);
     float* merged = workspaces_[thread].summaries.data();
     float* next = merged + kTileTokens * layer.token_floats;
     begin(layer, tile, head, merged);
@@ -157,7 +152,7 @@ void Attention::run_by_segment(const Layer& layer) {
   pool_.run(merges * runs, [&](int task, int thread) {
     const QueryTile& tile = tiles_[task / runs % tiles];
     const int query_head = task / runs / tiles, head = query_head / layer.group;
-    const Range dims = run_of_values(head_dim, task % runs, runs);
+    const Range dims = share_in_pieces(padded(head_dim), kPanel, task % runs, runs);
     float* merged = workspaces_[thread].summaries.data();
     for (int index = tile.members.begin; index < tile.members.end; ++index) {
       const size_t at = (index - tile.members.begin) * layer.token_floats +

@@ -24,7 +24,7 @@ void Fetcher::store(const LayerCache& cache, const Sketch& sketch, const float* 
   const int dims = cache.head_dim, columns = sketch.cache.head_dim;
   for (int head = 0; head < cache.heads; ++head) {
     float turned[kMaxHeadDim];
-    std::byte token[sizeof turned];
+    std::byte token[kMaxTokenBytes];
     kernels_.rebase(keys + head * dims, sketch.basis + head * dims * columns, dims, columns,
                     turned);
     for (int i = 0; i < columns; ++i) turned[i] -= sketch.cache.mean_keys[head * columns + i];

@@ -23,8 +23,7 @@ bool needs_barrier(const RowPieces& a, const RowPieces& b) {
 }  // namespace
 
 Range RowPieces::slice(int index, int slices) const {
-  const Range pieces = share_of(count(), index, slices);
-  return {pieces.begin * columns, std::min(pieces.end * columns, width)};
+  return share_in_pieces(width, columns, index, slices);
 }
 
 void RowCut::add(const RowPieces& op) {

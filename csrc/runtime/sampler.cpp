@@ -64,10 +64,10 @@ int count_ahead(const float* logits, int begin, int end, int token) {
 
 Sampler::Sampler(const Kernels& kernels, int vocabulary)
     : kernels_(kernels), vocabulary_(vocabulary), counts_(vocabulary) {
-  const int panels = ceil_div(vocabulary, kPanel), slices = std::min(kSlices, panels);
+  const int slices = std::min(kSlices, ceil_div(vocabulary, kPanel));
   for (int slice = 0; slice < slices; ++slice) {
-    const auto [begin, end] = share_of(panels, slice, slices);
-    slices_.push_back({begin * kPanel, std::min(end * kPanel, vocabulary)});
+    const auto [begin, end] = share_in_pieces(vocabulary, kPanel, slice, slices);
+    slices_.push_back({begin, end});
   }
   adjusted_.reserve(padded(vocabulary));
   weights_.reserve(padded(vocabulary));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -26,6 +27,12 @@ class KernelFloatMode {
 // One of some nearly equal runs that `total` things are cut into.
 inline Range share_of(int total, int index, int shares) {
   return {int(int64_t(total) * index / shares), int(int64_t(total) * (index + 1) / shares)};
+}
+
+// Likewise, but cut only at multiples of `piece`.
+inline Range share_in_pieces(int total, int piece, int index, int shares) {
+  const Range pieces = share_of(ceil_div(total, piece), index, shares);
+  return {pieces.begin * piece, std::min(pieces.end * piece, total)};
 }
 
 // Where a thread runs. topology.py chooses these.

@@ -5,20 +5,18 @@ import shutil
 import torch
 
 from plancha.backends.cpu.schedule import Schedule, save_schedule
-from plancha.tuning.kv_compare import calibrate
 from tests.support.adapters import write_adapter
 from tests.support.architectures import ARCHITECTURES, write_architecture
+from tests.support.calibration import write_calibration
 from tests.support.gguf_files import write_gguf
-from tests.support.loading import load_generator
-from tests.support.models import random_tokens, write_model
+from tests.support.models import write_model
 from tests.weights.test_prequantized import LAYOUTS, quantised_and_decoded
 
 
 def write_calibrated_model(folder):
     """The model that the samples go with, unless they are models themselves."""
     write_model(folder, num_hidden_layers=3, hidden_size=48, intermediate_size=32)
-    engine = load_generator(folder, kv_statistics=True, threads=1).engine
-    (folder / "calibration").write_bytes(calibrate(engine, random_tokens(256), 256).to_bytes())
+    write_calibration(folder, folder / "calibration", 256, threads=1)
     return folder
 
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from plancha import LLM, ModelError, SamplingParams
 from plancha.backends.cpu.schedule import Schedule
 from plancha.backends.kv_layout import KV_POLICIES
-from plancha.tuning.kv_compare import METHODS, calibrate, method_options
+from plancha.tuning.kv_compare import METHODS, method_options
 from tests.engine.test_invariance import params, prompts
+from tests.support.calibration import write_calibration
 from tests.support.invariance import WatchedEngine, alone
-from tests.support.loading import load_generator
 from tests.support.logits import open_model
 from tests.support.models import random_tokens, write_model
 
@@ -62,9 +62,7 @@ def long_heads(tmp_path_factory):
     """A model with few heads, of two and a half panels each, and its calibration."""
     heads = {"head_dim": 80, "num_attention_heads": 2, "num_key_value_heads": 2}
     folder = write_model(tmp_path_factory.mktemp("long"), num_hidden_layers=4, **heads)
-    engine = load_generator(folder, kv_statistics=True).engine
-    path = tmp_path_factory.mktemp("calibration") / "file"
-    path.write_bytes(calibrate(engine, random_tokens(512), 512).to_bytes())
+    path = write_calibration(folder, tmp_path_factory.mktemp("calibration") / "file")
     return open_model(folder), path
 
 
